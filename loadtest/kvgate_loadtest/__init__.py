@@ -1,0 +1,1 @@
+"""Workloads, the load runner, reports and the simulated engine."""

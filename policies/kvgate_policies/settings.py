@@ -1,0 +1,49 @@
+"""The operator's say in admission: the `policy`, `slo` and `queue` keys of the config."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+PositiveSeconds = Annotated[float, Meta(gt=0, le=1e9)]
+PositiveCount = Annotated[int, Meta(gt=0)]
+
+
+class Policy(StrEnum):
+    FORECAST = "forecast"
+    STRICT = "strict"
+    OBSERVE = "observe"
+
+
+class Slo(Struct, frozen=True, forbid_unknown_fields=True):
+    """Service levels. One that is left out is not enforced."""
+
+    ttft_s: PositiveSeconds | None = None
+    ttft_per_prompt_token_s: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
+    tpot_s: PositiveSeconds | None = None
+    stall_s: PositiveSeconds | None = None
+
+    def first_token_s(self, prompt_tokens: int) -> float:
+        """The longest good wait for a first token."""
+        if self.ttft_s is None:
+            return float("inf")
+        return self.ttft_s + self.ttft_per_prompt_token_s * prompt_tokens
+
+    def answer_s(self, answer_tokens: float) -> float:
+        """The longest good time from first token to last: `tpot_s` on average, and one stall."""
+        if self.tpot_s is None:
+            return float("inf")
+        return self.tpot_s * answer_tokens + (self.stall_s or 0.0)
+
+
+class QueueLimits(Struct, frozen=True, forbid_unknown_fields=True):
+    max_wait_s: PositiveSeconds = 600.0
+    max_requests: PositiveCount = 20_000
+    max_bytes: PositiveCount = 1 << 30
+
+
+class Settings(Struct, frozen=True):
+    policy: Policy = Policy.FORECAST
+    slo: Slo = Slo()
+    queue: QueueLimits = QueueLimits()
+    slices: bool = True

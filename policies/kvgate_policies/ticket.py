@@ -1,0 +1,121 @@
+"""A request as the scheduler knows it, and the decisions that it can receive."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum, StrEnum
+from typing import NamedTuple
+
+from kvgate_policies.pool import PoolId
+from kvgate_policies.price import Price
+
+
+class Priority(IntEnum):
+    """Lower goes first, as in vLLM."""
+
+    INTERACTIVE = 0
+    STANDARD = 1
+    BATCH = 2
+
+
+class Tenant(NamedTuple):
+    name: str = "default"
+    weight: float = 1.0
+    pool_share: float = 1.0
+    """The most of a pool that its requests may hold together."""
+
+
+class Outcome(StrEnum):
+    COMPLETED = "completed"
+    CANCELLED = "cancelled"
+    OVERLOADED = "overloaded"
+    FAILED = "failed"
+
+
+class Wait(StrEnum):
+    """What last kept a request in the queue."""
+
+    NONE = "none"
+    TURN = "turn"
+    MEMORY = "memory"
+    PREFILL = "prefill"
+    SLOTS = "slots"
+    SCRATCH = "scratch"
+    DRAIN = "drain"
+    SHARE = "share"
+    BACKEND = "backend"
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    model: str
+    route: str
+    price: Price
+    arrived_s: float
+    streamed: bool = True
+    tenant: Tenant = field(default_factory=Tenant)
+    priority: Priority = Priority.STANDARD
+    body_bytes: int = 0
+    patience_s: float | None = None
+    """How long the client said that it would wait for a reply."""
+    backend: str | None = None
+    """The only backend that can serve it, as for a stored response."""
+    committed: bool = False
+    """A later part of a request that has begun, which no deadline may refuse."""
+    events: int = 0
+    """Stream events relayed since the first token. The relay adds to it, with no call."""
+    waited_for: Wait = Wait.NONE
+    """Set by the scheduler, to explain a wait."""
+
+
+class Usage(NamedTuple):
+    """The engine's own count, from a reply. Both are totals over the request's sequences."""
+
+    prompt_tokens: int
+    answer_tokens: int
+
+
+class Reason(StrEnum):
+    """Why a request was refused. The values are the `code` that clients see."""
+
+    DEADLINE = "deadline_unreachable"
+    QUEUE_FULL = "queue_full"
+    QUEUE_TIMEOUT = "queue_timeout"
+    NEVER_FITS = "exceeds_kv_pool"
+    SCRATCH = "exceeds_scratch_memory"
+    NO_BACKEND = "no_backend"
+    SHUTTING_DOWN = "shutting_down"
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    reason: Reason
+    message: str
+    """Names the numbers that decided it, and what to do."""
+    figures: Mapping[str, float] = field(default_factory=dict)
+    retry_after_s: float | None = None
+    """None when the same request can never succeed."""
+
+
+class Start(NamedTuple):
+    """Send the request to this pool now."""
+
+    ticket: Ticket
+    pool: PoolId
+    would: Reason | Wait | None = None
+    """Under `observe`, why an enforcing gate would have refused or held it."""
+
+
+class Warm(NamedTuple):
+    """Send the prompt's first `tokens` ids to this pool, then call `Scheduler.warmed`."""
+
+    ticket: Ticket
+    pool: PoolId
+    tokens: int
+
+
+class Refuse(NamedTuple):
+    ticket: Ticket
+    refusal: Refusal
+
+
+Decision = Start | Warm | Refuse
