@@ -1,0 +1,69 @@
+"""One request of a workload, and what its client saw. Times are seconds from the start of the run."""
+
+from dataclasses import dataclass
+
+from kvgate_policies.settings import Slo
+from kvgate_policies.ticket import Priority
+
+SPAN_TOKENS = 512
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    at_s: float
+    prompt_tokens: int
+    answer_tokens: int
+    """Where the model stops, which a gate cannot know. At least 1."""
+    spans: tuple[int, ...] = ()
+    """Ids of the prompt's leading whole spans. Equal ids mean equal text; the rest is unique."""
+    tenant: str = "default"
+    priority: Priority = Priority.STANDARD
+    streamed: bool = True
+    max_tokens: int | None = None
+    """The limit that the request states, if any."""
+    prompt_logprobs: int | None = None
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.answer_tokens
+
+
+@dataclass(slots=True)
+class Result:
+    """A call's fate. With neither a `refusal` nor an `error`, it was answered in full."""
+
+    call: Call
+    first_token_s: float | None = None
+    last_token_s: float | None = None
+    received_tokens: int = 0
+    worst_stall_s: float = 0.0
+    refusal: str | None = None
+    """The reason given, such as a `kvgate_policies.ticket.Reason`."""
+    error: str | None = None
+
+    def saw_tokens(self, now_s: float, tokens: int = 1) -> None:
+        """More tokens have come. An unstreamed reply brings them all at once."""
+        if self.last_token_s is None:
+            self.first_token_s = now_s
+        elif now_s - self.last_token_s > self.worst_stall_s:
+            self.worst_stall_s = now_s - self.last_token_s
+        self.last_token_s = now_s
+        self.received_tokens += tokens
+
+    @property
+    def answered(self) -> bool:
+        return self.refusal is None and self.error is None and self.last_token_s is not None
+
+    def is_good(self, slo: Slo) -> bool:
+        """Whether it was answered within every service level, counted from the intended send time."""
+        if not self.answered or self.first_token_s is None or self.last_token_s is None:
+            return False
+        to_start_s = slo.first_token_s(self.call.prompt_tokens)
+        to_answer_s = slo.answer_s(self.received_tokens)
+        if not self.call.streamed:
+            return self.last_token_s - self.call.at_s <= to_start_s + to_answer_s
+        return (
+            self.first_token_s - self.call.at_s <= to_start_s
+            and self.last_token_s - self.first_token_s <= to_answer_s
+            and (slo.stall_s is None or self.worst_stall_s <= slo.stall_s)
+        )

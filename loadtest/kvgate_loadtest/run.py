@@ -1,0 +1,145 @@
+"""The record of one workload played at one target, in memory that does not grow with its length."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from random import Random
+from typing import Generic, NamedTuple, TypeVar
+
+from kvgate_loadtest.call import Result
+from kvgate_policies.settings import Slo
+
+LONG_PROMPT_TOKENS = 4096
+_MOST_SAMPLES = 2000
+_MOST_LABELS = 20
+
+T = TypeVar("T")
+
+
+class Sample(NamedTuple):
+    """The engine and the queue in front of it at one moment. None is what could not be read."""
+
+    at_s: float
+    kv_usage: float | None = None
+    """The share of the pool that live requests hold, from 0 to 1."""
+    engine_waiting: int | None = None
+    gate_waiting: int | None = None
+    gpu_used_bytes: int | None = None
+
+
+class Reservoir(Generic[T]):
+    """Keeps everything up to `size` items, and past that a uniform sample."""
+
+    def __init__(self, size: int = 50_000) -> None:
+        self.items: list[T] = []
+        self._size, self._seen, self._rng = size, 0, Random(0)
+
+    def add(self, item: T) -> None:
+        self._seen += 1
+        if self._seen <= self._size:
+            self.items.append(item)
+        elif (slot := self._rng.randrange(self._seen)) < self._size:
+            self.items[slot] = item
+
+
+@dataclass(slots=True)
+class Tally:
+    """Totals over some of a run's results."""
+
+    offered: int = 0
+    offered_tokens: int = 0
+    good: int = 0
+    good_tokens: int = 0
+    answered: int = 0
+    answered_tokens: int = 0
+    stalled: int = 0
+    worst_stall_s: float = 0.0
+    refusals: Counter[str] = field(default_factory=Counter)
+    errors: Counter[str] = field(default_factory=Counter)
+    first_token_s: Reservoir[float] = field(default_factory=Reservoir)
+    inter_token_s: Reservoir[float] = field(default_factory=Reservoir)
+    """Each streamed answer's mean time between tokens."""
+
+    def add(self, result: Result, slo: Slo) -> None:
+        call = result.call
+        self.offered += 1
+        self.offered_tokens += call.tokens
+        self.worst_stall_s = max(self.worst_stall_s, result.worst_stall_s)
+        self.stalled += result.worst_stall_s > (slo.stall_s or math.inf)
+        if result.refusal is not None:
+            _count(self.refusals, result.refusal)
+        elif not result.answered:
+            _count(self.errors, result.error or "no answer")
+        else:
+            self.answered += 1
+            self.answered_tokens += call.prompt_tokens + result.received_tokens
+        if result.is_good(slo):
+            self.good += 1
+            self.good_tokens += call.tokens
+        if call.streamed and result.first_token_s is not None and result.last_token_s is not None:
+            self.first_token_s.add(result.first_token_s - call.at_s)
+            if result.received_tokens > 1:
+                answer_s = result.last_token_s - result.first_token_s
+                self.inter_token_s.add(answer_s / (result.received_tokens - 1))
+
+    @property
+    def goodput(self) -> float:
+        """The good share of offered requests, so a refusal is a miss."""
+        return self.good / self.offered if self.offered else 0.0
+
+    @property
+    def token_goodput(self) -> float:
+        return self.good_tokens / self.offered_tokens if self.offered_tokens else 0.0
+
+    @property
+    def score(self) -> float:
+        """Refusing every long prompt wins the share of requests and loses that of tokens: this takes both."""
+        return math.sqrt(self.goodput * self.token_goodput)
+
+
+class Run:
+    """A driver calls `add` once for each call that has ended, `observe` as time passes, and sets `preemptions`."""
+
+    def __init__(self, label: str, slo: Slo, long_prompt_tokens: int = LONG_PROMPT_TOKENS) -> None:
+        self.label = label
+        self.slo = slo
+        self.long_prompt_tokens = long_prompt_tokens
+        self.all, self.short, self.long = Tally(), Tally(), Tally()
+        self.tenants: dict[str, Tally] = {}
+        self.results: Reservoir[Result] = Reservoir(3000)
+        self.samples: list[Sample] = []
+        self.duration_s = 0.0
+        self.preemptions: int | None = None
+        self.kv_peak: float | None = None
+        self.gpu_peak_bytes: int | None = None
+        self.warnings: list[str] = []
+        self.interrupted = False
+        self._sample_gap_s = 0.0
+
+    def add(self, result: Result) -> None:
+        call = result.call
+        self.all.add(result, self.slo)
+        (self.long if call.prompt_tokens >= self.long_prompt_tokens else self.short).add(result, self.slo)
+        if call.tenant not in self.tenants and len(self.tenants) < _MOST_LABELS:
+            self.tenants[call.tenant] = Tally()
+        if call.tenant in self.tenants:
+            self.tenants[call.tenant].add(result, self.slo)
+        self.results.add(result)
+        self.duration_s = max(self.duration_s, result.last_token_s or call.at_s)
+
+    def observe(self, sample: Sample) -> None:
+        """Every sample counts towards the peaks, while a long run's timeline is thinned."""
+        if sample.kv_usage is not None:
+            self.kv_peak = max(self.kv_peak or 0.0, sample.kv_usage)
+        if sample.gpu_used_bytes is not None:
+            self.gpu_peak_bytes = max(self.gpu_peak_bytes or 0, sample.gpu_used_bytes)
+        if self.samples and sample.at_s - self.samples[-1].at_s < self._sample_gap_s:
+            return
+        self.samples.append(sample)
+        if len(self.samples) > _MOST_SAMPLES:
+            self.samples = self.samples[::2]
+            self._sample_gap_s = sample.at_s / len(self.samples)
+
+
+def _count(counter: Counter[str], label: str) -> None:
+    counter[label if label in counter or len(counter) < _MOST_LABELS else "other"] += 1
