@@ -1,0 +1,1 @@
+"""What a model takes of a GPU: weights, cache, activations, and whether it then serves."""

@@ -1,0 +1,1 @@
+"""Planning a deployment and checking a live one: `kvgate plan` and `kvgate check`."""
