@@ -1,0 +1,1 @@
+"""What an operator sees: metrics, the request log, `/status` and the status page."""

@@ -1,0 +1,127 @@
+"""The request log: one JSON line for each request, enough to explain it and to replay it.
+
+No prompt text and no key is written. Shared prefixes show as equal hashes, under a key that dies
+with the process, so that nobody can test a guess at a prompt against the log.
+"""
+
+import hashlib
+import os
+import re
+
+import msgspec
+
+from kvgate.telemetry.record import RequestRecord
+from kvgate_policies.price import Price
+from kvgate_policies.ticket import Wait
+
+FORMAT_VERSION = 1
+MAX_TEXT_CHARS = 128
+_SPAN_TOKENS = 512
+_MAX_SPANS = 256
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")
+
+
+class LogLine(msgspec.Struct, omit_defaults=True):
+    """A field at its default is left out."""
+
+    kvgate_log: int
+    arrived_at: float
+    """Unix time. Lines are written as requests end, so they are not in this order."""
+    request_id: str
+    route: str
+    model: str
+    tenant: str
+    priority: str
+    streamed: bool
+    outcome: str
+    prompt_tokens: int
+    answer_tokens: int
+    wait_s: float
+    duration_s: float
+    status: int | None = None
+    code: str | None = None
+    waited_for: str | None = None
+    would: str | None = None
+    backend: str | None = None
+    engine: int = 0
+    first_token_s: float | None = None
+    stall_s: float = 0.0
+    on_time: bool | None = None
+    slices: int = 0
+    parts: int = 1
+    trace_id: str | None = None
+    prompt_exact: bool = True
+    answer_limit: int | None = None
+    prompts: int = 1
+    copies: int = 1
+    prompt_logprobs: int | None = None
+    span_tokens: int | None = None
+    prefix: list[int] = []
+    """One hash for each whole `span_tokens` of the first prompt. Each covers all before it."""
+
+
+def printable(text: str) -> str:
+    """Client text cut to length, and without the lone surrogates that undecodable headers leave."""
+    text = text[:MAX_TEXT_CHARS]
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+class LineFormat:
+    def __init__(self) -> None:
+        self._encode = msgspec.json.Encoder().encode
+        self._keyed = hashlib.blake2s(key=os.urandom(32), digest_size=6)  # 48 bits survive any JSON reader
+
+    def line(self, record: RequestRecord, ended_at: float, on_time: bool | None) -> bytes:
+        line = LogLine(
+            FORMAT_VERSION,
+            _to_microsecond(ended_at - record.duration_s),
+            printable(record.request_id),
+            printable(record.route),
+            printable(record.model),
+            printable(record.tenant),
+            record.priority.name.lower(),
+            record.streamed,
+            record.ending,
+            record.prompt_tokens,
+            record.answer_tokens,
+            _to_microsecond(record.wait_s),
+            _to_microsecond(record.duration_s),
+            status=record.status,
+            code=record.refusal_code,
+            would=record.would,
+            on_time=on_time,
+            slices=record.slices,
+            parts=record.parts,
+        )
+        if record.waited_for is not Wait.NONE:
+            line.waited_for = record.waited_for
+        if record.pool is not None:
+            line.backend, line.engine = record.pool
+        if record.first_token_s is not None:
+            line.first_token_s = _to_microsecond(record.first_token_s)
+            line.stall_s = _to_microsecond(record.stall_s)
+        if record.traceparent and (trace := _TRACEPARENT.match(record.traceparent)):
+            line.trace_id = trace[1]
+        if record.price is not None:
+            line.prompt_exact = record.price.exact or record.usage is not None
+            self._add_price(line, record.price)
+        return self._encode(line) + b"\n"
+
+    def _add_price(self, line: LogLine, price: Price) -> None:
+        line.answer_limit = price.answer_limit
+        line.prompts = len(price.prompts)
+        line.copies = price.copies
+        line.prompt_logprobs = price.prompt_logprobs
+        stride = -(-_SPAN_TOKENS // price.span_tokens)
+        if price.prompts and len(prefix := price.prompts[0].prefix) >= stride:
+            line.span_tokens = stride * price.span_tokens
+            line.prefix = [self._disguise(span) for span in prefix[stride - 1 : stride * _MAX_SPANS : stride]]
+
+    def _disguise(self, span_hash: int) -> int:
+        keyed = self._keyed.copy()
+        keyed.update(b"%d" % span_hash)
+        return int.from_bytes(keyed.digest())
+
+
+def _to_microsecond(seconds: float) -> float:
+    return int(seconds * 1e6 + 0.5) / 1e6  # a third of the cost of round(seconds, 6)

@@ -1,0 +1,92 @@
+"""What happened to one request. The handler fills it in, and hands it to `Telemetry.finish`."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from kvgate_policies.pool import PoolId
+from kvgate_policies.price import Price
+from kvgate_policies.settings import Slo
+from kvgate_policies.ticket import Outcome, Priority, Reason, Usage, Wait
+
+
+class Ending(StrEnum):
+    """The `outcome` of metrics and the log: a lease's outcomes, and two that need no lease."""
+
+    COMPLETED = "completed"
+    CANCELLED = "cancelled"
+    OVERLOADED = "overloaded"
+    FAILED = "failed"
+    REFUSED = "refused"
+    INVALID = "invalid"
+
+
+@dataclass(slots=True)
+class RequestRecord:
+    """Every time is in seconds from the request's arrival. Client text is cut to length later."""
+
+    request_id: str
+    route: str
+    model: str = ""
+    tenant: str = "default"
+    priority: Priority = Priority.STANDARD
+    streamed: bool = False
+    traceparent: str | None = None
+    price: Price | None = None
+    """The whole request's, and the exact one if that came later. None if it was never priced."""
+
+    wait_s: float = 0.0
+    waited_for: Wait = Wait.NONE
+    would: Reason | Wait | None = None
+    """Under `observe`, why an enforcing gate would have refused or held it."""
+    pool: PoolId | None = None
+    slices: int = 0
+    parts: int = 1
+
+    status: int | None = None
+    """The HTTP status sent to the client; None if it left first."""
+    outcome: Outcome = Outcome.CANCELLED
+    refusal_code: str | None = None
+    """Set when the gate itself answered with an error: the `code` that the client saw."""
+    first_token_s: float | None = None
+    """Streams only."""
+    duration_s: float = 0.0
+    stall_s: float = 0.0
+    """The longest silence of a stream after its first token."""
+    usage: Usage | None = None
+    events: int = 0
+    """Stream events relayed, which stand in for answer tokens when a reply has no usage."""
+
+    @property
+    def ending(self) -> Ending:
+        if self.refusal_code is not None:
+            return Ending.REFUSED
+        if self.status is not None and 400 <= self.status < 500 and self.status != 429:
+            return Ending.INVALID
+        return Ending[self.outcome.name]
+
+    @property
+    def prompt_tokens(self) -> int:
+        if self.usage is not None:
+            return self.usage.prompt_tokens
+        return self.price.prompt_tokens if self.price is not None else 0
+
+    @property
+    def answer_tokens(self) -> int:
+        return self.usage.answer_tokens if self.usage is not None else self.events
+
+    @property
+    def tokens_per_answer(self) -> float:
+        """Answers of one request are generated side by side, so its time goes by this."""
+        return self.answer_tokens / max(1, self.price.sequences if self.price is not None else 1)
+
+    def was_on_time(self, slo: Slo) -> bool:
+        """Whether a completed request met the service levels."""
+        to_start_s = slo.first_token_s(self.prompt_tokens)
+        to_answer_s = slo.answer_s(self.tokens_per_answer)
+        if self.first_token_s is None:
+            return self.duration_s <= to_start_s + (to_answer_s if self.answer_tokens else 0.0)
+        return (
+            self.first_token_s <= to_start_s
+            and self.duration_s - self.first_token_s <= to_answer_s
+            and (slo.stall_s is None or self.stall_s <= slo.stall_s)
+        )
