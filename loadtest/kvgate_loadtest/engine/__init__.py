@@ -1,0 +1,1 @@
+"""A simulated vLLM: a clockless scheduler, and an HTTP server that steps it in real time."""

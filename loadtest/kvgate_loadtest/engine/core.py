@@ -1,0 +1,213 @@
+"""A scheduler that behaves as vLLM 0.35's does, with arithmetic for a forward pass and no clock.
+
+The caller runs `begin_step`, lets the seconds that it returns go by, and runs `end_step`.
+A step serves running sequences first and then the queue, which stops at the first that does not
+fit. Admission looks at the prompt alone, so answers can outgrow the pool; then the newest or
+least urgent sequence loses its blocks and goes back to the queue.
+"""
+
+from dataclasses import dataclass
+from itertools import count
+from operator import attrgetter
+from typing import Generic, NamedTuple
+
+from sortedcontainers import SortedKeyList
+
+from kvgate_loadtest.engine.cache import KvCache
+from kvgate_loadtest.engine.card import Card
+from kvgate_loadtest.engine.sequence import Owner, Sequence
+
+_RANK = attrgetter("rank")
+
+
+class OutOfMemoryError(Exception):
+    """A step needed more scratch memory than there is. No request in the engine survives it."""
+
+
+class Gauges(NamedTuple):
+    usage: float = 0.0
+    running: int = 0
+    waiting: int = 0
+
+
+@dataclass(slots=True)
+class Counters:
+    preemptions: int = 0
+    prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0
+    generated_tokens: int = 0
+    cache_query_tokens: int = 0
+    cache_hit_tokens: int = 0
+
+
+class Engine(Generic[Owner]):
+    def __init__(self, card: Card) -> None:
+        self.card = card
+        self.cache = KvCache(card)
+        self.running: list[Sequence[Owner]] = []
+        self.waiting: SortedKeyList[Sequence[Owner], tuple[int, int]] = SortedKeyList(key=_RANK)
+        self.counters = Counters()
+        self.gauges = Gauges()
+        """As of the last step's end, which is all that a scrape of vLLM sees."""
+        self.peak_usage = 0.0
+        self._unanswered_tokens = 0
+        self._serials = count()
+        self._stepping = False
+
+    @property
+    def sequences(self) -> int:
+        return len(self.running) + len(self.waiting)
+
+    def queue_limit_hit(self, sequences: int = 1) -> str | None:
+        """The flag under which vLLM would answer a new request with 503, if any."""
+        card = self.card
+        if card.max_queued_requests is not None and self.sequences + sequences > card.max_queued_requests:
+            return "max_num_queued_reqs"
+        if card.max_queued_tokens is not None and self._unanswered_tokens >= card.max_queued_tokens:
+            return "max_num_queued_tokens"
+        return None
+
+    def add(self, sequence: Sequence[Owner]) -> None:
+        assert 0 < sequence.prompt_tokens <= self.card.context_tokens - sequence.answer_tokens
+        sequence.rank = (sequence.priority if self.card.priority_scheduling else 0, next(self._serials))
+        self.waiting.add(sequence)
+        self._unanswered_tokens += sequence.prompt_tokens
+
+    def abort(self, sequence: Sequence[Owner]) -> None:
+        """Harmless once it has finished."""
+        if sequence.finished:
+            return
+        if not sequence.generated:
+            self._unanswered_tokens -= sequence.prompt_tokens
+        if sequence.blocks:
+            self._finish(sequence)
+        else:
+            self.waiting.remove(sequence)
+            sequence.finished = True
+        if not self._stepping:
+            self._publish()
+
+    def begin_step(self) -> float | None:
+        """Choose the next batch and return its duration, or None if nothing can run."""
+        card = self.card
+        alone = self.sequences == 1
+        chunk_limit = card.step_tokens if alone else card.long_prefill_tokens or card.step_tokens
+        preemptions = self.counters.preemptions
+        budget = self._serve_running(chunk_limit)
+        if self.waiting and self.counters.preemptions == preemptions:
+            budget = self._serve_waiting(chunk_limit, budget)
+        self.peak_usage = max(self.peak_usage, self.cache.usage)
+        if not self.running and self.counters.preemptions == preemptions:
+            self._publish()
+            return None
+        self._stepping = True
+        return max(card.step_s, (card.step_tokens - budget) * card.prefill_token_s) + self._attention_s()
+
+    def end_step(self) -> list[Sequence[Owner]]:
+        """Finish the batch, and return the sequences with a new token, or a finished prefill."""
+        advanced, done = [], []
+        for sequence in self.running:
+            if not sequence.chunk:
+                continue
+            sequence.computed += sequence.chunk
+            sequence.chunk = 0
+            if sequence.computed < sequence.prompt_tokens + sequence.generated:
+                continue
+            if not sequence.generated:
+                self._end_prefill(sequence)
+            advanced.append(sequence)
+            sequence.generated += 1
+            if sequence.generated >= sequence.answer_tokens:
+                done.append(sequence)
+        self.counters.generated_tokens += len(advanced)
+        for sequence in done:
+            if not sequence.answer_tokens:
+                sequence.generated = 0
+                self.counters.generated_tokens -= 1
+            self._finish(sequence)
+        self._stepping = False
+        self._publish()
+        return advanced
+
+    def check_invariants(self) -> None:
+        self.cache.check_invariants(self.running)
+        assert len(self.running) <= self.card.max_sequences
+        assert sum(sequence.chunk for sequence in self.running) <= self.card.step_tokens
+        assert not any(sequence.blocks or sequence.computed for sequence in self.waiting)
+        unanswered = (s.prompt_tokens for s in (*self.running, *self.waiting) if not s.generated)
+        assert self._unanswered_tokens == sum(unanswered)
+
+    def _serve_running(self, chunk_limit: int) -> int:
+        """Return what is left of the step's token budget."""
+        budget = self.card.step_tokens
+        for sequence in self.running.copy():
+            if not sequence.blocks:
+                continue  # It was preempted for one before it.
+            chunk = sequence.prompt_tokens + sequence.generated - sequence.computed
+            if chunk > 1:
+                chunk = min(chunk, chunk_limit, budget)
+            if sequence.computed + chunk >= sequence.room_tokens:
+                while sequence.blocks and not self.cache.grow(sequence, sequence.computed + chunk):
+                    budget += self._preempt(max(self.running, key=_RANK))
+                if not sequence.blocks:
+                    continue
+            sequence.chunk = chunk
+            budget -= chunk
+            if not budget:
+                break
+        return budget
+
+    def _serve_waiting(self, chunk_limit: int, budget: int) -> int:
+        watermark_blocks = int(self.card.watermark * self.card.blocks)
+        while self.waiting and budget and len(self.running) < self.card.max_sequences:
+            sequence = self.waiting[0]
+            if not self.cache.admit(sequence, watermark_blocks if self.running else 0):
+                break
+            del self.waiting[0]
+            self.running.append(sequence)
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = sequence.computed
+                if self.card.prefix_caching and not sequence.prompt_logprobs:
+                    self.counters.cache_query_tokens += sequence.prompt_tokens
+                    self.counters.cache_hit_tokens += sequence.computed
+            sequence.chunk = min(sequence.tokens - sequence.computed, chunk_limit, budget)
+            budget -= sequence.chunk
+            fitted = self.cache.grow(sequence, sequence.computed + sequence.chunk)
+            assert fitted, "a chunk is no bigger than the prompt that was just found to fit"
+        return budget
+
+    def _attention_s(self) -> float:
+        """The batch's time in attention. Raises if one of its chunks overflows the scratch memory."""
+        card = self.card
+        context_tokens = pairs = 0.0
+        for sequence in self.running:
+            chunk = sequence.chunk
+            if chunk == 1:
+                context_tokens += sequence.computed + 0.5
+            elif chunk:
+                pairs += (sequence.computed + chunk / 2) * chunk
+                if sequence.prompt_logprobs and card.logits_bytes(chunk) > card.scratch_bytes:
+                    raise OutOfMemoryError(f"tried to allocate {card.logits_bytes(chunk) / 2**30:.2f} GiB")
+        return context_tokens * card.context_token_s + pairs * card.attention_pair_s
+
+    def _preempt(self, victim: Sequence[Owner]) -> int:
+        """Return the tokens of this step that it had been given."""
+        refund, victim.chunk = victim.chunk, 0
+        self.running.remove(victim)
+        self.cache.free(victim)
+        self.waiting.add(victim)
+        self.counters.preemptions += 1
+        return refund
+
+    def _end_prefill(self, sequence: Sequence[Owner]) -> None:
+        self._unanswered_tokens -= sequence.prompt_tokens
+        self.counters.prompt_tokens += sequence.prompt_tokens
+        self.counters.cached_prompt_tokens += sequence.cached_tokens or 0
+
+    def _finish(self, sequence: Sequence[Owner]) -> None:
+        sequence.finished = True
+        self.running.remove(sequence)
+        self.cache.free(sequence)
+
+    def _publish(self) -> None:
+        self.gauges = Gauges(self.cache.usage, len(self.running), len(self.waiting))
