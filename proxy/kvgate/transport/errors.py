@@ -1,0 +1,29 @@
+"""What can go wrong on the wire. No message holds a URL, a header or a body, so clients may see them."""
+
+
+class UpstreamError(Exception):
+    """An exchange with a backend failed."""
+
+
+class NotSent(UpstreamError):
+    """The engine never had the whole request, so it is safe to send again."""
+
+
+class OutOfSockets(NotSent):
+    """The gate ran out of descriptors or ports. The backend is not at fault."""
+
+
+class Broken(UpstreamError):
+    """The request may have reached the engine, so it must never be sent again."""
+
+
+class Silent(Broken):
+    """The engine produced nothing for too long."""
+
+
+class ClientGone(Exception):
+    """The client hung up, or stopped reading and was dropped."""
+
+
+class UnsafeHeader(ValueError):
+    """A header or request target holds characters that would change how the request is framed."""

@@ -1,0 +1,16 @@
+"""How long the gate waits on a socket: the `timeouts` key of the config."""
+
+from msgspec import Struct
+
+from kvgate_policies.settings import PositiveSeconds
+
+
+class Timeouts(Struct, frozen=True, forbid_unknown_fields=True):
+    connect_s: PositiveSeconds = 5.0
+    """To reach a backend, TLS included."""
+    first_output_s: PositiveSeconds = 3600.0
+    """For a stream's first token, or for an unstreamed answer, which is silent until it is whole."""
+    silence_s: PositiveSeconds = 600.0
+    """Between outputs. A preempted stream can stall for minutes and still finish."""
+    slow_client_s: PositiveSeconds = 60.0
+    """For a client to make room once the buffers toward it are full."""
