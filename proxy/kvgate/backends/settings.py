@@ -1,0 +1,98 @@
+"""The `engine` key of the config, and each entry of `backends`."""
+
+from enum import StrEnum
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from msgspec import Meta, Struct, structs
+
+Count = Annotated[int, Meta(gt=0, le=1 << 53)]
+
+
+class EngineKind(StrEnum):
+    AUTO = "auto"
+    VLLM = "vllm"
+    SGLANG = "sglang"
+    GENERIC = "generic"
+
+
+class EngineSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    """What an engine does not reveal. A value given here beats a discovered one."""
+
+    kind: EngineKind = EngineKind.AUTO
+    pool_tokens: Count | None = None
+    block_tokens: Count | None = None
+    context_tokens: Count | None = None
+    max_num_batched_tokens: Count | None = None
+    max_num_seqs: Count | None = None
+    chunked_prefill: bool | None = None
+    hang_s: Annotated[float, Meta(gt=0, le=1e9)] = 30.0
+    """How long work may stand still before the engine counts as hung. A long prompt gets more."""
+
+    model_config: str | None = None
+    """A `config.json`, its folder or a hub id, if the engine's own model path means nothing here."""
+    vocab_size: Count | None = None
+    logit_rows: Count | None = None
+    logit_bytes: Annotated[float, Meta(gt=0, le=1024)] | None = None
+    scratch_bytes: Annotated[int, Meta(ge=0, le=1 << 53)] | None = None
+    """Memory outside the engine's reservation, on its tightest GPU."""
+    scratch_margin: Annotated[float, Meta(ge=0, lt=1)] = 0.1
+    gpus: tuple[str, ...] = ()
+    """The UUIDs of its GPUs."""
+    dcgm_url: str | None = None
+
+    host_scratch_bytes: Count | None = None
+    max_media_items: Count = 1024
+    max_media_bytes: Count = 1 << 30
+    max_prompt_tokens: Count | None = None
+    allow_prompt_logprobs: bool = True
+
+    def __post_init__(self) -> None:
+        for uuid in self.gpus:
+            if not uuid.startswith(("GPU-", "MIG-")):
+                raise ValueError(f"`gpus` takes UUIDs as `nvidia-smi -L` prints them, not {uuid!r}")
+        if self.dcgm_url is not None:
+            _check_url(self.dcgm_url, "dcgm_url")
+
+    def overridden_by(self, other: "EngineSettings | None") -> "EngineSettings":
+        """These settings, with each one that `other` moves off its default."""
+        if other is None:
+            return self
+        given = {f.name: v for f in structs.fields(other) if (v := getattr(other, f.name)) != f.default}
+        return structs.replace(self, **given)
+
+
+class BackendSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    url: str
+    api_key: str | None = None
+    """The backend's own key, for discovery and for clients whose keys the gate holds."""
+    ca_file: str | None = None
+    engine: EngineSettings | None = None
+    """Where this backend differs from the top-level `engine`."""
+
+    def __post_init__(self) -> None:
+        _check_url(self.url, "url")
+        if self.api_key is not None and not (self.api_key.isascii() and self.api_key.isprintable()):
+            raise ValueError("`api_key` must be one line of ASCII")
+
+    @property
+    def base_url(self) -> str:
+        """The server's root, and the backend's name. People paste the SDK's `/v1` form too."""
+        return self.url.rstrip("/").removesuffix("/v1")
+
+    def __repr__(self) -> str:
+        return f"BackendSettings(url={self.url!r})"
+
+
+def _check_url(url: str, key: str) -> None:
+    """The URL is never quoted back, since a wrong one may hold a password."""
+    expected = f"`{key}` must look like http://HOST:PORT or https://HOST:PORT"
+    try:
+        parts = urlsplit(url)
+        has_address = bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        raise ValueError(expected) from None
+    if parts.scheme not in ("http", "https") or not has_address or not url.isprintable() or " " in url:
+        raise ValueError(expected)
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError(f"{expected}, with no user, password or query")

@@ -1,0 +1,1 @@
+"""Free memory on the GPUs that an engine runs on."""
