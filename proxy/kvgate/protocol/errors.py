@@ -1,0 +1,97 @@
+"""The gate's own errors, in the envelope that the route's clients expect."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, Self
+
+from kvgate.protocol.routes import Dialect
+from kvgate_policies.ticket import Reason, Refusal
+
+# Older SDKs ignore a longer hint, and retry at once.
+_MAX_RETRY_AFTER_S = 60.0
+
+_STATUS_BY_REASON = {
+    Reason.DEADLINE: 429,
+    Reason.QUEUE_FULL: 429,
+    Reason.QUEUE_TIMEOUT: 429,
+    Reason.NEVER_FITS: 400,
+    Reason.SCRATCH: 400,
+    Reason.NO_BACKEND: 503,
+    Reason.SHUTTING_DOWN: 503,
+}
+_TYPE_BY_STATUS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+class GateError(Exception):
+    """A request that the gate answers itself. `code` is stable; `message` is for people."""
+
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        figures: Mapping[str, float] | None = None,
+        retry_after_s: float | None = None,
+    ) -> None:
+        super().__init__(status, code, message, figures, retry_after_s)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.figures = figures or {}
+        self.retry_after_s = retry_after_s
+
+    def __str__(self) -> str:
+        return self.message
+
+    @classmethod
+    def from_refusal(cls, refusal: Refusal) -> Self:
+        status = _STATUS_BY_REASON.get(refusal.reason, 400 if refusal.retry_after_s is None else 429)
+        return cls(status, refusal.reason.value, refusal.message, refusal.figures, refusal.retry_after_s)
+
+    def headers(self) -> dict[str, str]:
+        headers = {"Content-Type": "application/json"}
+        if self.retry_after_s is not None:
+            wait_s = min(max(self.retry_after_s, 0.001), _MAX_RETRY_AFTER_S)
+            headers["Retry-After"] = str(math.ceil(wait_s))
+            # The SDKs prefer this one, which keeps the jitter that whole seconds would lose.
+            headers["Retry-After-Ms"] = str(math.ceil(wait_s * 1000))
+        return headers
+
+    def body(self, dialect: Dialect = Dialect.OPENAI) -> bytes:
+        return _encode(self._envelope(dialect))
+
+    def event(self, dialect: Dialect) -> bytes:
+        """The end of a stream that broke after its 200. Send it between events, not inside one."""
+        if dialect is Dialect.OPENAI:
+            return b"data: %b\n\ndata: [DONE]\n\n" % self.body(dialect)
+        envelope = self._envelope(dialect)
+        if dialect is Dialect.RESPONSES:
+            # The API defines a flat event, but the SDK raises only on a nested `error`.
+            envelope |= {"type": "error", "code": self.code, "message": self.message, "param": None}
+        return b"event: error\ndata: %b\n\n" % _encode(envelope)
+
+    def _envelope(self, dialect: Dialect) -> dict[str, Any]:
+        other_type = "api_error" if self.status >= 500 else "invalid_request_error"
+        error: dict[str, Any] = {
+            "message": self.message,
+            "type": _TYPE_BY_STATUS.get(self.status, other_type),
+            "code": self.code,
+        }
+        if self.figures:
+            error["figures"] = {name: value for name, value in self.figures.items() if math.isfinite(value)}
+        if dialect is Dialect.ANTHROPIC:
+            return {"type": "error", "error": error}
+        return {"error": error | {"param": None}}
+
+
+def _encode(envelope: dict[str, Any]) -> bytes:
+    # Unlike msgspec, this can escape a lone surrogate that a message quotes from a request.
+    return json.dumps(envelope, separators=(",", ":"), default=float).encode()
