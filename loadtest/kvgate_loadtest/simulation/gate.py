@@ -1,0 +1,222 @@
+"""The real scheduler, told only what the live proxy could tell it."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from random import Random
+
+from kvgate_loadtest.engine.card import Card
+from kvgate_loadtest.simulation.backend import Backend, Ending, Exchange, prefix_hashes
+from kvgate_loadtest.simulation.clients import Visit
+from kvgate_loadtest.simulation.clock import Clock, Ticker
+from kvgate_policies.pool import Pool, PoolId
+from kvgate_policies.price import Price, Prompt, span_tokens_for
+from kvgate_policies.scheduler import Scheduler
+from kvgate_policies.scratch import ScratchLimits
+from kvgate_policies.settings import Settings
+from kvgate_policies.ticket import Outcome, Reason, Refuse, Start, Tenant, Ticket, Usage, Warm
+
+MODEL = "simulated"
+SCRAPE_INTERVAL_S = 1.0
+_BYTES_PER_TOKEN = 4
+_SOONEST_WAKE_S = 1e-3
+"""A live timer never fires at once, and here one that did would stop the clock."""
+
+_OUTCOMES = {Ending.ANSWERED: Outcome.COMPLETED, Ending.OVERLOADED: Outcome.OVERLOADED}
+
+
+@dataclass(slots=True)
+class _Stay:
+    ticket: Ticket
+    sent: tuple[Backend, Exchange] | None = None
+
+
+def pool_of(card: Card, *, flags_known: bool = False) -> Pool:
+    """What `/metrics` and `/v1/models` reveal, and the flags that only an operator can tell."""
+    return Pool(
+        frozenset({MODEL}),
+        card.blocks - 1,
+        card.block_tokens,
+        card.context_tokens,
+        card.prefix_caching,
+        card.full_context_blocks if card.window_tokens else None,
+        card.max_sequences if flags_known else None,
+        card.step_tokens if flags_known else None,
+    )
+
+
+class Gate:
+    def __init__(
+        self,
+        clock: Clock,
+        backends: list[Backend],
+        settings: Settings,
+        *,
+        seed: int = 0,
+        scratch: ScratchLimits | None = None,
+        flags_known: bool = False,
+        cached_tokens_known: bool = False,
+    ) -> None:
+        self.scheduler = Scheduler(settings, Random(seed))
+        self._clock = clock
+        self._backends = {PoolId(backend.name): backend for backend in backends}
+        self._flags_known, self._cached_tokens_known = flags_known, cached_tokens_known
+        self._span_tokens = span_tokens_for(backend.engine.card.block_tokens for backend in backends)
+        self._stays: dict[Visit, _Stay] = {}
+        self._visits: dict[Ticket, Visit] = {}
+        self._waiters: set[Ticket] = set()
+        self._open: dict[PoolId, int] = {}
+        """Each open pool, and how often its backend had crashed when it was measured."""
+        self._deciding = False
+        self._wake_s = math.inf
+        self._scraper = Ticker(clock, SCRAPE_INTERVAL_S, self._scrape)
+        if scratch is not None:
+            for pool_id in self._backends:
+                self.scheduler.limit_scratch(pool_id, scratch)
+        self._scrape()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiters)
+
+    def submit(self, visit: Visit) -> None:
+        call = visit.result.call
+        logprobs = call.prompt_logprobs is not None
+        price = Price(
+            [Prompt(call.prompt_tokens, prefix_hashes(call, visit.serial, self._span_tokens))],
+            answer_limit=call.max_tokens,
+            span_tokens=self._span_tokens,
+            reads_cache=not logprobs,
+            sliceable=not logprobs,
+            prompt_logprobs=call.prompt_logprobs,
+        )
+        ticket = Ticket(
+            MODEL,
+            "chat",
+            price,
+            self._clock.now_s,
+            call.streamed,
+            Tenant(call.tenant),
+            call.priority,
+            body_bytes=call.prompt_tokens * _BYTES_PER_TOKEN,
+        )
+        self._stays[visit], self._visits[ticket] = _Stay(ticket), visit
+        self._waiters.add(ticket)
+        self.scheduler.submit(ticket, self._clock.now_s)
+        self._scraper.start()
+        self.decide_soon()
+
+    def hang_up(self, visit: Visit) -> None:
+        stay = self._stays[visit]
+        if stay.sent is not None:
+            backend, exchange = stay.sent
+            backend.abort(exchange)
+        self._release(stay.ticket, Outcome.CANCELLED)
+
+    def decide_soon(self) -> None:
+        """Events of one moment share one decision, as those of one turn of the live event loop do."""
+        if not self._deciding:
+            self._deciding = True
+            self._clock.after(0, self.decide)
+
+    def decide(self) -> None:
+        self._deciding = False
+        for decision in self.scheduler.decide(self._clock.now_s):
+            match decision:
+                case Start():
+                    self._start(decision.ticket, decision.pool)
+                case Warm():
+                    self._warm(decision.ticket, decision.pool, decision.tokens)
+                case Refuse(ticket, refusal):
+                    retryable = refusal.reason not in (Reason.NEVER_FITS, Reason.SCRATCH)
+                    self._release(ticket, Outcome.CANCELLED).refuse(
+                        refusal.reason.value, retryable=retryable, retry_after_s=refusal.retry_after_s
+                    )
+        wake_s = self.scheduler.wake_s
+        if wake_s is not None and wake_s < self._wake_s and self._stays:
+            self._wake_s = max(wake_s, self._clock.now_s + _SOONEST_WAKE_S)
+            self._clock.at(self._wake_s, partial(self._wake, self._wake_s))
+
+    def _wake(self, due_s: float) -> None:
+        if due_s == self._wake_s:
+            self._wake_s = math.inf
+            self.decide_soon()
+
+    def _start(self, ticket: Ticket, pool_id: PoolId) -> None:
+        visit, clock = self._visits[ticket], self._clock
+        result = visit.result
+        self._waiters.remove(ticket)
+
+        def on_token() -> None:
+            if result.received_tokens:
+                ticket.events += 1
+            else:
+                self.scheduler.first_token(ticket, clock.now_s)
+                self.decide_soon()
+            result.saw_tokens(clock.now_s)
+
+        on_end = partial(self._ended, ticket, pool_id)
+        self._send(
+            visit, pool_id, Exchange(result.call, visit.serial, on_end, on_token if ticket.streamed else None)
+        )
+
+    def _warm(self, ticket: Ticket, pool_id: PoolId, tokens: int) -> None:
+        visit = self._visits[ticket]
+        on_end = partial(self._warmed, ticket, pool_id)
+        self._send(visit, pool_id, Exchange(visit.result.call, visit.serial, on_end, slice_tokens=tokens))
+
+    def _send(self, visit: Visit, pool_id: PoolId, exchange: Exchange) -> None:
+        stay, backend = self._stays[visit], self._backends[pool_id]
+        assert stay.sent is None or stay.sent[1].closed, "a ticket was sent twice at once"
+        assert pool_id in self._open, "a ticket was sent to a closed pool"
+        stay.sent = backend, exchange
+        backend.send(exchange)
+
+    def _warmed(self, ticket: Ticket, pool_id: PoolId, exchange: Exchange, ending: Ending) -> None:
+        self._close_if_lost(pool_id, ending)
+        sequence = exchange.sequence if self._cached_tokens_known else None
+        cached_tokens = sequence.cached_tokens if sequence else None
+        self.scheduler.warmed(
+            ticket, self._clock.now_s, ok=ending is Ending.ANSWERED, cached_tokens=cached_tokens
+        )
+        self.decide_soon()
+
+    def _ended(self, ticket: Ticket, pool_id: PoolId, exchange: Exchange, ending: Ending) -> None:
+        self._close_if_lost(pool_id, ending)
+        if ending is Ending.UNREACHABLE:
+            self._waiters.add(ticket)
+            self.scheduler.requeue(ticket, self._clock.now_s)
+            self.decide_soon()
+            return
+        usage = None
+        if ending is Ending.ANSWERED and exchange.sequence and not ticket.streamed:
+            usage = Usage(exchange.sequence.prompt_tokens, exchange.sequence.generated)
+        self._release(ticket, _OUTCOMES.get(ending, Outcome.FAILED), usage).end(exchange, ending)
+
+    def _release(self, ticket: Ticket, outcome: Outcome, usage: Usage | None = None) -> Visit:
+        visit = self._visits.pop(ticket)
+        del self._stays[visit]
+        self._waiters.discard(ticket)
+        self.scheduler.release(ticket, outcome, self._clock.now_s, usage)
+        self.decide_soon()
+        return visit
+
+    def _close_if_lost(self, pool_id: PoolId, ending: Ending) -> None:
+        if ending in (Ending.BROKEN, Ending.UNREACHABLE) and pool_id in self._open:
+            del self._open[pool_id]
+            self.scheduler.close_pool(pool_id, self._clock.now_s)
+
+    def _scrape(self) -> bool:
+        now_s = self._clock.now_s
+        for pool_id, backend in self._backends.items():
+            if not backend.up:
+                self._close_if_lost(pool_id, Ending.UNREACHABLE)
+                continue
+            if self._open.get(pool_id) != backend.crashes:
+                self._open[pool_id] = backend.crashes
+                pool = pool_of(backend.engine.card, flags_known=self._flags_known)
+                self.scheduler.open_pool(pool_id, pool, now_s)
+            if reading := backend.scrape():
+                self.scheduler.observe(pool_id, reading, now_s)
+        self.decide_soon()
+        return bool(self._stays)
