@@ -30,12 +30,13 @@ from kvgate.transport.reply import Reply
 from kvgate.transport.settings import Timeouts
 
 _MAX_WHOLE_BYTES = 256 << 10
+_OPENING_BYTES = 1024
 # Usage is in the last event, or in the one before an end marker.
 _TAIL_PIECES = 3
 
 
 class Relay:
-    __slots__ = ("_client", "_framer", "_progress", "_reply", "_tail", "_whole")
+    __slots__ = ("_client", "_framer", "_progress", "_reply", "_tail", "_whole", "opening")
     _reply: Reply
 
     def __init__(self, request: web.BaseRequest, timeouts: Timeouts) -> None:
@@ -44,6 +45,8 @@ class Relay:
         self._progress: Progress | None = None
         self._whole: web.Response | None = None
         self._tail: deque[bytes] = deque(maxlen=_TAIL_PIECES)
+        self.opening = b""
+        """The first bytes of the body, where a reply names its id."""
 
     @property
     def started(self) -> bool:
@@ -109,6 +112,7 @@ class Relay:
                 self._tail.append(bytes(body))
                 return True
             body += piece
+            self.opening = bytes(body[:_OPENING_BYTES])
         await self._client.start(reply.status, headers, reply.reason)
         self._forward_bytes(bytes(body), 0.0)
         await self._client.drain()
@@ -122,6 +126,8 @@ class Relay:
             self._reply.pause()
         if not events:
             return False
+        if not self.opening:
+            self.opening = events[:_OPENING_BYTES]
         self._tail.append(events)
         return self._progress is None or self._progress.note(events, now_s)
 
