@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvgate_policies.memory.errors import PlanError
+from kvgate_policies.memory.families import FAMILIES, NESTED_LLAMA
 
 _LARGEST_COUNT = 1 << 32
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
@@ -17,32 +18,12 @@ _SPELLINGS = {
     "intermediate_size": ("ffn_hidden_size", "ffn_dim", "n_inner", "ff_intermediate_size"),
     "vocab_size": ("padded_vocab_size",),
     "max_position_embeddings": ("n_positions", "max_seq_len", "seq_length", "model_max_length"),
+    "state_size": ("ssm_state_size", "mamba_d_state"),
+    "expand": ("mamba_expand",),
+    "mamba_ssm_dtype": ("mamba_ssm_cache_dtype",),
     "dtype": ("torch_dtype",),
     "num_experts": ("n_routed_experts", "num_local_experts", "moe_num_experts"),
-    "num_experts_per_tok": ("top_k_experts", "experts_per_token", "moe_top_k", "moe_topk", "moe_k"),
-}
-
-# Transformers leaves a field out of the file when it equals the default of the family's config class.
-_GEMMA = {"head_dim": 256, "tie_word_embeddings": True}
-_LLAMA = {
-    "hidden_size": 4096,
-    "intermediate_size": 11008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "vocab_size": 32000,
-}
-_FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
-    "gemma": _GEMMA,
-    "gemma2": _GEMMA | {"sliding_window": 4096, "sliding_window_pattern": 2},
-    "gemma3_text": _GEMMA
-    | {
-        "vocab_size": 262208,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "max_position_embeddings": 131072,
-        "sliding_window": 4096,
-        "sliding_window_pattern": 6,
-    },
+    "num_experts_per_tok": ("top_k_experts", "experts_per_token", "moe_top_k", "moe_topk", "moe_k", "num_experts_per_token"),
 }
 
 
@@ -51,11 +32,13 @@ class Fields:
 
     def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
         self.values = values
-        self._path = path
+        self.path = path
+        self._read: set[str] = set()
 
     def get(self, name: str) -> Any:
         """The value under this name or another spelling of it; None if absent or null."""
         spellings = (name, *_SPELLINGS.get(name, ()))
+        self._read.update(spellings)
         return next((self.values[key] for key in spellings if self.values.get(key) is not None), None)
 
     def count(self, *names: str, default: int | None = None) -> int:
@@ -68,7 +51,7 @@ class Fields:
                 raise self.wrong(name, "a positive whole number")
             return int(value)
         if default is None:
-            raise PlanError(f"the config has no `{self._path}{names[0]}`")
+            raise PlanError(f"the config has no `{self.path}{names[0]}`")
         return default
 
     def number(self, name: str, default: float) -> float:
@@ -89,14 +72,18 @@ class Fields:
         return list(self._typed(name, list, "a list", []))
 
     def section(self, name: str) -> "Fields":
-        return Fields(self._typed(name, dict, "an object", {}), f"{self._path}{name}.")
+        return Fields(self._typed(name, dict, "an object", {}), f"{self.path}{name}.")
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Fields":
         missing = {name: value for name, value in defaults.items() if self.get(name) is None}
-        return Fields({**self.values, **missing}, self._path)
+        return Fields({**self.values, **missing}, self.path)
+
+    def unread(self) -> list[str]:
+        """The names that are set, and that nothing has asked for."""
+        return [name for name, value in self.values.items() if value and name not in self._read]
 
     def wrong(self, name: str, expected: str) -> PlanError:
-        return PlanError(f"the config's `{self._path}{name}` must be {expected}, not {self.get(name)!r:.60}")
+        return PlanError(f"the config's `{self.path}{name}` must be {expected}, not {self.get(name)!r:.60}")
 
     def _typed(self, name: str, kind: type, expected: str, default: Any) -> Any:
         value = self.get(name)
@@ -114,9 +101,9 @@ def language_model(config: Mapping[str, Any]) -> Fields:
         shared = ("dtype", "tie_word_embeddings", "quantization_config", "vocab_size")
         fields = fields.section(nested).with_defaults({name: fields.get(name) for name in shared})
     family = fields.text("model_type")
-    if family == "llama" and fields.values is not config:
-        return fields.with_defaults(_LLAMA)
-    return fields.with_defaults(_FAMILY_DEFAULTS.get(family, {}))
+    if family == "llama" and fields.path:
+        return fields.with_defaults(NESTED_LLAMA)
+    return fields.with_defaults(FAMILIES.get(family, {}))
 
 
 def vocab_and_hidden_size(config: Mapping[str, Any]) -> tuple[int, int]:
