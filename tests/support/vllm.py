@@ -1,0 +1,68 @@
+"""The official vLLM server with a modelled forward pass, as a child process."""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPEED = 4
+
+_SCRIPTS = Path(__file__).parent.parent / "weightless_vllm"
+_START_TIMEOUT_S = 600
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Vllm:
+    """`flags` go to `vllm serve`. A knob such as `pool_tokens=40000` sets `WEIGHTLESS_POOL_TOKENS`."""
+
+    def __init__(self, log_path, *flags, env=None, **knobs):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.log_path = log_path
+        self._flags, self._env, self._knobs = flags, env or {}, {"speed": SPEED, **knobs}
+        self._process = None
+
+    def launch(self):
+        subprocess.run([_SCRIPTS / "install"], check=True, stdout=subprocess.DEVNULL)
+        knobs = {f"WEIGHTLESS_{name.upper()}": str(value) for name, value in self._knobs.items()}
+        with self.log_path.open("ab") as log:
+            self._process = subprocess.Popen(
+                [_SCRIPTS / "serve", str(self.port), *map(str, self._flags)],
+                env=os.environ | self._env | knobs,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def wait_until_ready(self):
+        deadline_s = time.monotonic() + _START_TIMEOUT_S
+        while self._process.poll() is None and time.monotonic() < deadline_s:
+            with suppress(OSError), urllib.request.urlopen(f"{self.url}/health", timeout=5):
+                return
+            time.sleep(0.25)
+        self.kill()
+        raise RuntimeError(f"vLLM did not start:\n{self.log_path.read_text()[-4000:]}")
+
+    def kill(self):
+        """End it and its engine process at once. Harmless to repeat."""
+        process, self._process = self._process, None
+        if process is not None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    def restart(self, **knobs):
+        """Come back on the same port. It blocks, so call it in a thread while a gate shares the loop."""
+        self.kill()
+        self._knobs |= knobs
+        self.launch()
+        self.wait_until_ready()
