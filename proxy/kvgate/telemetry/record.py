@@ -79,8 +79,18 @@ class RequestRecord:
         """Answers of one request are generated side by side, so its time goes by this."""
         return self.answer_tokens / max(1, self.price.sequences if self.price is not None else 1)
 
-    def was_on_time(self, slo: Slo) -> bool:
-        """Whether a completed request met the service levels."""
+    def was_on_time(self, slo: Slo) -> bool | None:
+        """Whether it met the service levels; None if the client, not the service, was the cause."""
+        ending = self.ending
+        if ending is Ending.COMPLETED:
+            return self._kept_pace(slo)
+        if ending is Ending.CANCELLED:  # a client that gave up on a late stream was let down
+            return False if self.streamed and not self._kept_pace(slo) else None
+        if ending is Ending.INVALID or (ending is Ending.REFUSED and self.status not in (429, 503)):
+            return None
+        return False
+
+    def _kept_pace(self, slo: Slo) -> bool:
         to_start_s = slo.first_token_s(self.prompt_tokens)
         to_answer_s = slo.answer_s(self.tokens_per_answer)
         if self.first_token_s is None:

@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from collections import deque
+from contextlib import suppress
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ class LogSink:
     def __init__(self, path: str | None, max_buffered_bytes: int = 16 << 20) -> None:
         """Append to a file, or to standard output if None. Raises `OSError` if it cannot be opened."""
         self._path = path
-        self._descriptor = _STDOUT if path is None else _open(path)
+        self._descriptor = _open(path)
         self._max_buffered_bytes = max_buffered_bytes
         self._lines: deque[bytes] = deque()
         self._accepted_bytes = self._taken_bytes = 0
@@ -34,6 +35,12 @@ class LogSink:
     @property
     def dropped_lines(self) -> int:
         return self._overflowed_lines + self._failed_lines
+
+    def redirect(self, path: str | None) -> None:
+        """Send lines elsewhere from the next flush on. Raises `OSError` if that cannot be opened."""
+        if path != self._path:
+            os.close(_open(path))
+            self._path = path
 
     def write(self, line: bytes) -> None:
         if self._accepted_bytes - self._taken_bytes > self._max_buffered_bytes:
@@ -53,8 +60,7 @@ class LogSink:
             closing = self._closing.wait(_FLUSH_EVERY_S)
             while self._lines:
                 self._flush(self._take_batch())
-        if self._path is not None:
-            os.close(self._descriptor)
+        os.close(self._descriptor)
 
     def _take_batch(self) -> bytearray:
         batch = bytearray()
@@ -65,7 +71,7 @@ class LogSink:
 
     def _flush(self, batch: bytearray) -> None:
         try:
-            self._follow_rotation()
+            self._follow_destination()
             if self._torn:  # half a line must not spoil the next one too
                 os.write(self._descriptor, b"\n")
             while batch:
@@ -80,17 +86,19 @@ class LogSink:
         else:
             self._failing = False
 
-    def _follow_rotation(self) -> None:
-        if self._path is None:
-            return
-        if not os.path.exists(self._path) or not os.path.samestat(
-            os.stat(self._path), os.fstat(self._descriptor)
-        ):
-            rotated, self._descriptor = self._descriptor, _open(self._path)
-            os.close(rotated)
+    def _follow_destination(self) -> None:
+        """Open it afresh if it was redirected, or if the file was rotated away."""
+        path = self._path
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.stat(_STDOUT if path is None else path), os.fstat(self._descriptor)):
+                return
+        former, self._descriptor = self._descriptor, _open(path)
+        os.close(former)
 
 
-def _open(path: str) -> int:
+def _open(path: str | None) -> int:
+    if path is None:
+        return os.dup(_STDOUT)
     # Without O_NONBLOCK, opening a named pipe that nobody reads would hang.
     descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o640)
     os.set_blocking(descriptor, True)

@@ -1,0 +1,88 @@
+"""The one object through which the gate reports."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
+
+from kvgate.backends.status import BackendStatus
+from kvgate.telemetry.history import SAMPLE_EVERY_S, History
+from kvgate.telemetry.log import LineFormat
+from kvgate.telemetry.record import RequestRecord
+from kvgate.telemetry.settings import LogSettings
+from kvgate.telemetry.sink import LogSink
+from kvgate.telemetry.state_metrics import StateCollector
+from kvgate.telemetry.status import Snapshot
+from kvgate.telemetry.traffic_metrics import TrafficMetrics
+from kvgate_policies.report import Report
+from kvgate_policies.settings import Settings
+
+_LAST_FLUSH_S = 1.0
+
+
+class Backends(Protocol):
+    def status(self) -> Sequence[BackendStatus]: ...
+
+
+class Telemetry:
+    """A request pays for one call, `finish`. All else is worked out when somebody looks."""
+
+    def __init__(
+        self, settings: Settings, log: LogSettings, report: Callable[[], Report], fleet: Backends
+    ) -> None:
+        """Raises `OSError` if the log's file cannot be opened."""
+        self.draining = False
+        self.history = History()
+        self._report = report
+        self._fleet = fleet
+        self._started_s = time.monotonic()
+        self._format = LineFormat()
+        self._sink = LogSink(log.file if log.requests else None)
+        self._settings = settings
+        self._logs_requests = log.requests
+
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        self._traffic = TrafficMetrics(self.registry)
+        self.registry.register(StateCollector(self.snapshot))
+        ProcessCollector(registry=self.registry)
+
+    def configure(self, settings: Settings, log: LogSettings) -> None:
+        """Take a reloaded config. On `OSError`, nothing has changed."""
+        if log.requests:
+            self._sink.redirect(log.file)
+        self._settings = settings
+        self._logs_requests = log.requests
+
+    def finish(self, record: RequestRecord) -> None:
+        """Account for a request that has just ended, in whatever way."""
+        now = time.time()
+        ending = record.ending
+        on_time = record.was_on_time(self._settings.slo)
+        self._traffic.count(record, ending, on_time)
+        self.history.note(record, ending, on_time, now)
+        if self._logs_requests:
+            self._sink.write(self._format.line(record, now, on_time))
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(
+            settings=self._settings,
+            report=self._report(),
+            backends=self._fleet.status(),
+            at=time.time(),
+            uptime_s=time.monotonic() - self._started_s,
+            draining=self.draining,
+            dropped_log_lines=self._sink.dropped_lines,
+        )
+
+    async def run(self) -> None:
+        """Sample the timelines until cancelled."""
+        while True:
+            # Aim at the middle of the next period, so that each has one sample despite jitter.
+            await asyncio.sleep(1.5 * SAMPLE_EVERY_S - time.time() % SAMPLE_EVERY_S)
+            self.history.sample(self._report(), time.time())
+
+    def close(self) -> None:
+        self._sink.close(_LAST_FLUSH_S)

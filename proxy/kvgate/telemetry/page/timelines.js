@@ -1,0 +1,131 @@
+// The four timelines, drawn as SVG from the gate's own history.
+
+import { count, duration, html, percent, show, sum, svg } from "./dom.js";
+
+const WIDTH = 1000;
+const HEIGHT = 100;
+const WINDOWS_S = [30, 60, 120, 300, 600];
+const COLUMNS = 60;
+
+const ofPool = (field) => (sample) => (sample.pool_tokens ? sample[field] / sample.pool_tokens : null);
+const field = (name) => (sample) => sample[name];
+
+const TIMELINES = [
+  {
+    title: "KV use",
+    format: percent,
+    top: 1,
+    draw: areas,
+    series: [
+      { label: "Forecast", tone: "forecast", value: ofPool("forecast_peak_tokens") },
+      { label: "In use", tone: "held", value: ofPool("used_tokens") },
+    ],
+  },
+  {
+    title: "Queue",
+    format: count,
+    leastTop: 4,
+    draw: areas,
+    series: [
+      { label: "Waiting", tone: "warn", value: field("queued") },
+      { label: "Running", tone: "held", value: field("running"), lineOnly: true },
+    ],
+  },
+  {
+    title: "Time to first token",
+    format: duration,
+    leastTop: 0.1,
+    draw: areas,
+    series: [
+      { label: "p95", tone: "slow", value: field("first_token_p95_s") },
+      { label: "Median", tone: "held", value: field("first_token_p50_s"), lineOnly: true },
+    ],
+  },
+  {
+    title: "Requests a second",
+    format: count,
+    leastTop: 2,
+    draw: stackedColumns,
+    series: [
+      { label: "On time", tone: "good", value: field("on_time") },
+      { label: "Late", tone: "warn", value: field("late") },
+      { label: "Refused", tone: "bad", value: field("refused") },
+      { label: "Failed", tone: "failed", value: field("failed") },
+    ],
+  },
+];
+
+/** The next value whose half is round too, since the middle grid line shows it. */
+function roundUp(value) {
+  const power = 10 ** Math.floor(Math.log10(value));
+  return power * [1, 2, 4, 6, 8, 10].find((step) => step * power >= value);
+}
+
+const topOf = (timeline, values) => timeline.top ?? roundUp(Math.max(timeline.leastTop, ...values));
+
+function areas(timeline, samples, x) {
+  const known = timeline.series.map(({ value }) => samples.filter((sample) => value(sample) != null));
+  const top = topOf(timeline, timeline.series.flatMap(({ value }, index) => known[index].map(value)));
+  const shapes = timeline.series.flatMap(({ tone, value, lineOnly }, index) => {
+    if (!known[index].length) return [];
+    const points = known[index].map((sample) => [x(sample), HEIGHT * (1 - Math.min(1, value(sample) / top))]);
+    const outline = [[points[0][0], HEIGHT], ...points, [points.at(-1)[0], HEIGHT]];
+    return [
+      !lineOnly && svg("polygon", { class: tone, points: outline.join(" ") }),
+      svg("polyline", { class: tone, points: [points[0], ...points].join(" ") }),
+    ];
+  });
+  return { top, shapes };
+}
+
+function stackedColumns(timeline, samples, x, windowS) {
+  const columnS = Math.max(1, windowS / COLUMNS);
+  const groups = new Map();
+  for (const sample of samples) {
+    const column = Math.floor(sample.at / columnS);
+    groups.set(column, [...(groups.get(column) ?? []), sample]);
+  }
+  const columns = [...groups].map(([column, group]) => ({
+    left: x({ at: column * columnS }),
+    rates: timeline.series.map(({ value }) => sum(group, value) / group.length),
+  }));
+  const top = topOf(timeline, columns.map(({ rates }) => sum(rates, Number)));
+  const width = (0.8 * WIDTH * columnS) / windowS;
+  const shapes = columns.flatMap(({ left, rates }) => {
+    let y = HEIGHT;
+    return rates.map((rate, index) => {
+      const height = (HEIGHT * rate) / top;
+      y -= height;
+      return rate > 0 && svg("rect", { class: timeline.series[index].tone, x: left, y, width, height });
+    });
+  });
+  return { top, shapes };
+}
+
+function card(timeline, samples, now, windowS) {
+  const x = (sample) => WIDTH * (1 - (now - sample.at) / windowS);
+  const { top, shapes } = timeline.draw(timeline, samples, x, windowS);
+  const legend = timeline.series.map(({ label, tone }) => html("li", { class: tone }, label));
+  const scale = [timeline.format(top), timeline.format(top / 2), "0"];
+  const frame = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none" };
+  return html(
+    "section",
+    { class: "card" },
+    html("div", { class: "heading" }, html("h2", {}, timeline.title), html("ul", { class: "legend" }, legend)),
+    html(
+      "div",
+      { class: "plot" },
+      html("div", { class: "scale" }, scale.map((text) => html("span", {}, text))),
+      svg("svg", { ...frame, role: "img", "aria-label": timeline.title }, shapes),
+      html("div", { class: "axis" }, html("span", {}, `${duration(windowS)} ago`), html("span", {}, "now")),
+    ),
+  );
+}
+
+export function showTimelines(history) {
+  const now = history.at(-1)?.at ?? 0;
+  const keptS = now - (history[0]?.at ?? 0);
+  const windowS = WINDOWS_S.find((seconds) => seconds >= keptS) ?? WINDOWS_S.at(-1);
+  const samples = history.filter((sample) => now - sample.at <= windowS);
+  show("timelines", TIMELINES.map((timeline) => card(timeline, samples, now, windowS)));
+}

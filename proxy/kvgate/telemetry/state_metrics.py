@@ -1,0 +1,114 @@
+"""Gauges, read from the scheduler and the backends when Prometheus asks, and at no other time."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from kvgate.backends.status import BackendStatus
+from kvgate.telemetry.status import Snapshot, package_version
+from kvgate_policies.report import ClassReport, Report
+from kvgate_policies.ticket import Priority
+
+_Series = Iterable[tuple[Sequence[object], float | None]]
+"""Label values, and the figure for them. An unknown figure is left out, never shown as 0."""
+
+_POOL_LABELS = ("backend", "engine")
+# The metric's name, its field of `PoolReport`, and its description.
+_BOOKED = (
+    ("pool_open", "open", "1 while the pool takes requests."),
+    ("pool_tokens", "pool_tokens", "The KV pool's usable size."),
+    ("held_tokens", "held_tokens", "In the engine now, by the ledger."),
+    ("reserved_tokens", "reserved_tokens", "Held, or promised to admitted requests."),
+    ("forecast_peak_tokens", "forecast_peak_tokens", "The peak that admitted requests are heading for."),
+    ("unexplained_tokens", "unexplained_tokens", "Held by requests that are not this gate's."),
+    ("admissible_prompt_tokens", "admissible_prompt_tokens", "The largest prompt with room now."),
+    ("running_requests", "running_requests", "Requests admitted and not yet ended."),
+    ("running_sequences", "running_sequences", "Their sequences."),
+    ("prefill_backlog_tokens", "prefill_backlog_tokens", "Prompt tokens admitted and not yet prefilled."),
+    ("prefill_backlog_seconds", "prefill_backlog_s", "The time that they will take."),
+)
+_LEARNED = (
+    ("observed_tokens", "observed_tokens", "In the engine at the last scrape, by its own count."),
+    ("sequence_limit", "sequence_limit", "The most sequences that the engine runs at once."),
+    ("prefill_tokens_per_second", "prefill_tokens_per_s", "The learned prefill rate."),
+    ("step_seconds", "step_s", "The learned time of one step."),
+)
+
+
+class StateCollector(Collector):
+    def __init__(self, snapshot: Callable[[], Snapshot]) -> None:
+        self._snapshot = snapshot
+
+    def collect(self) -> Iterator[Metric]:
+        now = self._snapshot()
+        yield from _pools(now.report, now.backends)
+        yield from _queue(now.report)
+        yield from _backends(now.backends)
+        yield _metric(
+            "demand_ratio",
+            "Engine time asked for, refused work included, over the time that there was.",
+            (),
+            [((), now.report.demand_ratio)],
+        )
+        yield _metric(
+            "log_dropped_lines_total", "Request log lines that were lost.", (), [((), now.dropped_log_lines)]
+        )
+        build = (package_version(), now.settings.policy)
+        yield _metric("build_info", "Always 1.", ("version", "policy"), [(build, 1)])
+
+
+def _pools(report: Report, backends: Sequence[BackendStatus]) -> Iterator[Metric]:
+    measured = {pool.pool.backend for pool in report.pools}
+    zeros: _Series = [((backend.name, 0), 0) for backend in backends if backend.name not in measured]
+    if not measured and not backends:
+        zeros = [(("", ""), 0)]
+    for gauges, unmeasured in ((_BOOKED, zeros), (_LEARNED, [])):
+        for name, field, description in gauges:
+            series = [(pool.pool, getattr(pool, field)) for pool in report.pools]
+            yield _metric(name, description, _POOL_LABELS, [*series, *unmeasured])
+
+
+def _queue(report: Report) -> Iterator[Metric]:
+    classes = [((each.name.lower(),), report.queue.get(each, ClassReport(0, 0, 0.0))) for each in Priority]
+    for name, field, description in (
+        ("queued_requests", "requests", "Requests waiting in the gate."),
+        ("queued_bytes", "body_bytes", "Their bodies."),
+        ("queue_oldest_wait_seconds", "oldest_wait_s", "The longest wait among them."),
+    ):
+        series = [(labels, getattr(waiting, field)) for labels, waiting in classes]
+        yield _metric(name, description, ("priority",), series)
+
+
+def _backends(backends: Sequence[BackendStatus]) -> Iterator[Metric]:
+    def each(name: str, description: str, figure: Callable[[BackendStatus], float | None]) -> Metric:
+        return _metric(name, description, ("backend",), [((b.name,), figure(b)) for b in backends])
+
+    yield each("backend_up", "1 while the backend can serve.", lambda b: b.up)
+    yield each("backend_restarts_total", "Restarts that the gate has seen.", lambda b: b.restarts)
+    yield each("scrape_age_seconds", "Time since the last fresh reading.", lambda b: b.scrape_age_s)
+    yield each("scratch_headroom_bytes", "Memory for spikes.", lambda b: b.scratch.headroom_bytes)
+
+    readings = [((b.name, engine), reading) for b in backends for engine, reading in b.readings.items()]
+    for name, field, description in (
+        ("engine_preemptions_total", "preemptions", "Preemptions, by the engine's own count."),
+        ("engine_waiting_requests", "waiting", "Requests waiting inside the engine."),
+    ):
+        yield _metric(name, description, _POOL_LABELS, [(at, getattr(r, field)) for at, r in readings])
+
+    gpus = [((b.name, gpu.uuid), gpu) for b in backends for gpu in b.scratch.gpus]
+    for name, field, description in (
+        ("gpu_memory_bytes", "total_bytes", "A GPU's memory."),
+        ("gpu_free_bytes", "free_bytes", "What the driver calls free."),
+    ):
+        yield _metric(name, description, ("backend", "gpu"), [(at, getattr(g, field)) for at, g in gpus])
+
+
+def _metric(name: str, description: str, labels: Sequence[str], series: _Series) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"kvgate_{name}", description, labels=labels)
+    for values, figure in series:
+        if figure is not None:
+            family.add_metric([str(value) for value in values], figure)
+    return family
