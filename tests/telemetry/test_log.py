@@ -1,0 +1,116 @@
+import json
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from kvgate.telemetry.log import LineFormat, LogLine
+from kvgate.telemetry.settings import LogSettings
+from kvgate.telemetry.sink import LogSink
+from kvgate_policies.price import Price, Prompt
+from kvgate_policies.settings import Settings
+from kvgate_policies.ticket import Wait
+from tests.telemetry.examples import COMPLETED, REFUSED
+
+DOCS = Path(__file__).parents[2] / "docs" / "metrics.md"
+
+
+def priced(span_hashes, span_tokens=64):
+    return Price([Prompt(len(span_hashes) * span_tokens, span_hashes)], span_tokens=span_tokens)
+
+
+def test_a_line_gives_the_price_the_wait_and_the_reason(observed):
+    observed.finish(waited_for=Wait.MEMORY, traceparent=f"00-{'ab' * 16}-{'cd' * 8}-01")
+    observed.finish(REFUSED)
+    served, refused = observed.log_lines()
+    assert served.pop("arrived_at") == pytest.approx(refused["arrived_at"] - 5.5, abs=2)
+    assert served == {
+        "kvgate_log": 1,
+        "request_id": "request-1",
+        "route": "/v1/chat/completions",
+        "model": "model",
+        "tenant": "default",
+        "priority": "standard",
+        "streamed": True,
+        "outcome": "completed",
+        "prompt_tokens": 1000,
+        "answer_tokens": 101,
+        "wait_s": 0.25,
+        "duration_s": 5.5,
+        "status": 200,
+        "waited_for": "memory",
+        "backend": "http://127.0.0.1:8000",
+        "first_token_s": 0.5,
+        "stall_s": 0.2,
+        "on_time": True,
+        "trace_id": "ab" * 16,
+    }
+    assert (refused["code"], refused["prompt_tokens"]) == ("deadline_unreachable", 30_000)
+
+
+def test_shared_prefixes_show_as_equal_hashes(observed):
+    observed.finish(price=priced([*range(20), *range(100, 115)]))
+    observed.finish(price=priced([*range(20), *range(200, 215)]))
+    one, other = observed.log_lines()
+    assert one["span_tokens"] == 512
+    assert [a == b for a, b in zip(one["prefix"], other["prefix"], strict=True)] == [True, True, False, False]
+
+
+def test_hashes_mean_nothing_outside_their_process():
+    record = replace(COMPLETED, price=priced(range(8)))
+    one, other = (json.loads(LineFormat().line(record, 0, None))["prefix"] for _ in range(2))
+    assert one != other
+
+
+def test_a_line_is_bounded_and_stays_one_line(observed):
+    observed.finish(price=priced(range(20_000)), tenant="a\nb\udcff", model="m" * 10**6)
+    (line,) = observed.log_lines()
+    assert (len(line["prefix"]), len(line["model"]), line["tenant"]) == (256, 128, "a\nb?")
+
+
+def test_a_blocked_destination_loses_lines_and_blocks_nobody(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        sink = LogSink(str(pipe), max_buffered_bytes=200_000)
+        for _ in range(5000):
+            sink.write(b"x" * 199 + b"\n")
+        sink.close(timeout_s=0.01)
+        assert sink.dropped_lines > 3000
+
+        os.set_blocking(reader.fileno(), True)
+        assert reader.read() == (b"x" * 199 + b"\n") * (5000 - sink.dropped_lines)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_loses_lines_and_says_so(caplog):
+    sink = LogSink("/dev/full")
+    for _ in range(3):
+        sink.write(b"line\n")
+    sink.close(timeout_s=30)
+    assert sink.dropped_lines == 3
+    assert "No space left" in caplog.text
+
+
+def test_the_log_follows_rotation(observed, tmp_path):
+    observed.log_path.rename(tmp_path / "rotated")
+    observed.finish()
+    assert len(observed.log_lines()) == 1
+
+
+def test_a_reload_moves_the_log_unless_the_new_file_is_bad(observed, tmp_path):
+    observed.log_path = tmp_path / "moved"
+    observed.telemetry.configure(Settings(), LogSettings(file=str(observed.log_path)))
+    with pytest.raises(FileNotFoundError):
+        observed.telemetry.configure(Settings(), LogSettings(file=str(tmp_path / "absent" / "log")))
+    observed.finish()
+    observed.telemetry.configure(Settings(), LogSettings(requests=False))
+    observed.finish()
+    assert len(observed.log_lines()) == 1
+
+
+def test_the_docs_list_every_field():
+    section = DOCS.read_text().partition("## Request log")[2].partition("\n## ")[0]
+    first_cells = " ".join(re.findall(r"^\| (`[^|]*)\|", section, re.M))
+    assert set(re.findall(r"`(\w+)`", first_cells)) == set(LogLine.__struct_fields__)

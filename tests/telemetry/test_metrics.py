@@ -1,0 +1,111 @@
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from kvgate.telemetry.traffic_metrics import MAX_TENANTS, OTHER_TENANTS
+from kvgate_policies.price import Price, Prompt
+from kvgate_policies.ticket import Outcome, Reason, Usage, Wait
+from tests.telemetry.examples import BACKED_UP, COMPLETED, DOWN, POOL, POOL_ID, REFUSED, REPORT, SLO
+
+DOCS = Path(__file__).parents[2] / "docs" / "metrics.md"
+OF_POOL = {"backend": POOL_ID.backend, "engine": "0"}
+
+
+@pytest.mark.parametrize("backends", [[], [DOWN]], ids=["none configured", "none up"])
+async def test_the_promised_metrics_start_at_zero(observed, admin, backends):
+    observed.report, observed.backends = replace(REPORT, pools=[]), backends
+    page = await (await admin.get("/metrics")).text()
+    for name in ("pool_tokens", "reserved_tokens", "queued_requests", "requests_total"):
+        assert set(re.findall(rf"^kvgate_{name}{{.*}} (\S+)$", page, re.M)) == {"0.0"}
+
+
+def test_gauges_follow_the_scheduler_and_the_backends(observed):
+    assert observed.value("kvgate_queued_requests", priority="standard") == 0
+    observed.report = BACKED_UP
+    assert observed.value("kvgate_queued_requests", priority="standard") == 30
+    assert observed.value("kvgate_demand_ratio") == 2
+    assert observed.value("kvgate_reserved_tokens", **OF_POOL) == 25_000
+    assert observed.value("kvgate_engine_preemptions_total", **OF_POOL) == 3
+    assert observed.value("kvgate_gpu_free_bytes", backend=POOL_ID.backend, gpu="GPU-0a1b2c3d") == 4 << 30
+
+
+def test_an_unknown_figure_is_absent_and_not_zero(observed):
+    observed.report = replace(REPORT, pools=[replace(POOL, observed_tokens=None)])
+    assert observed.value("kvgate_observed_tokens", **OF_POOL) is None
+
+
+def test_a_completed_request_is_counted(observed):
+    observed.finish(waited_for=Wait.MEMORY, slices=4, parts=3, would=Reason.DEADLINE)
+    assert observed.value("kvgate_requests_total", outcome="completed") == 1
+    assert observed.value("kvgate_slo_requests_total", priority="standard", result="met") == 1
+    assert observed.value("kvgate_waits_total", reason="memory") == 1
+    assert observed.value("kvgate_waived_total", reason="deadline_unreachable") == 1
+    assert observed.value("kvgate_slices_total") == 4
+    assert observed.value("kvgate_split_parts_total") == 3
+    assert observed.value("kvgate_queue_wait_seconds_sum", priority="standard") == 0.25
+    assert observed.value("kvgate_inter_token_seconds_sum") == 0.05
+    assert observed.value("kvgate_tenant_tokens_total", tenant="default", kind="answer") == 101
+
+
+def test_a_refusal_is_a_miss_that_serves_no_tokens(observed):
+    observed.finish(REFUSED)
+    assert observed.value("kvgate_requests_total", outcome="refused") == 1
+    assert observed.value("kvgate_refusals_total", code="deadline_unreachable") == 1
+    assert observed.value("kvgate_slo_requests_total", priority="standard", result="missed") == 1
+    assert observed.value("kvgate_tenant_tokens_total", tenant="default", kind="prompt") is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "on_time"),
+    [
+        ({"first_token_s": 1.9}, True),
+        ({"first_token_s": 2.1}, False),
+        ({"duration_s": 12.5}, True),
+        ({"duration_s": 12.7}, False),
+        ({"stall_s": 2.1}, False),
+        ({"price": Price([Prompt(1000)], copies=10)}, False),  # ten short answers, side by side
+        ({"streamed": False, "first_token_s": None, "duration_s": 14.0}, True),
+        ({"streamed": False, "first_token_s": None, "duration_s": 14.2}, False),
+        ({"streamed": False, "first_token_s": None, "duration_s": 2.1, "usage": Usage(1000, 0)}, False),
+        ({"outcome": Outcome.FAILED}, False),
+        ({"outcome": Outcome.CANCELLED}, None),
+        ({"outcome": Outcome.CANCELLED, "first_token_s": None, "usage": None}, False),
+        ({"status": 400}, None),
+        ({"status": 400, "refusal_code": "exceeds_kv_pool"}, None),
+        ({"status": 503, "refusal_code": "no_backend"}, False),
+    ],
+)
+def test_service_levels(changes, on_time):
+    assert replace(COMPLETED, **changes).was_on_time(SLO) is on_time
+
+
+def test_tenants_beyond_the_limit_share_one_series(observed):
+    for number in range(MAX_TENANTS + 50):
+        observed.finish(tenant=f"tenant-{number}")
+    observed.finish(tenant="tenant-0")
+    assert observed.value("kvgate_tenant_tokens_total", tenant="tenant-0", kind="prompt") == 2 * 1000
+    assert observed.value("kvgate_tenant_tokens_total", tenant=OTHER_TENANTS, kind="prompt") == 50 * 1000
+
+
+async def test_a_tenants_name_cannot_break_the_page(observed, admin):
+    observed.finish(tenant='"} 1\nforged{a="\udcff' + "x" * 9000)
+    lines = (await (await admin.get("/metrics")).text()).splitlines()
+    assert all(line.startswith(("#", "kvgate_", "process_")) for line in lines)
+    assert max(map(len, lines)) < 250
+
+
+def test_the_docs_list_every_metric_with_its_type_and_labels(observed):
+    observed.finish(would=Wait.MEMORY)
+    exported = {
+        (
+            family.name + ("_total" if family.type == "counter" else ""),
+            family.type,
+            frozenset(family.samples[0].labels) - {"le"},
+        )
+        for family in observed.telemetry.registry.collect()
+        if family.name.startswith("kvgate_")
+    }
+    rows = re.findall(r"^\| `(kvgate_\w+)` \| (\w+) \|([^|]*)\|", DOCS.read_text(), re.M)
+    assert {(name, kind, frozenset(re.findall(r"\w+", labels))) for name, kind, labels in rows} == exported
