@@ -1,0 +1,6 @@
+# The base, scaled by demand. Needs KEDA, and a Prometheus that scrapes the gates.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../base
+  - scaled-object.yaml

@@ -1,0 +1,77 @@
+# Alerts for gates scraped as the job `kvgate`. Check changes with: promtool test rules alerts_test.yml
+groups:
+  - name: kvgate
+    rules:
+      - alert: KvgateDown
+        expr: up{job="kvgate"} == 0 or absent(up{job="kvgate"})
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: A gate cannot be scraped. Check its process and its admin port.
+
+      - alert: KvgateBackendDown
+        expr: kvgate_backend_up == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.backend }} cannot serve. The status page says why."
+
+      - alert: KvgateRequestsFailing
+        expr: |
+          sum by (job) (rate(kvgate_requests_total{outcome="failed"}[5m]))
+            / sum by (job) (rate(kvgate_requests_total[5m])) > 0.01
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests fail in the engine. Read its log."
+
+      - alert: KvgateServiceLevelsMissed
+        expr: |
+          sum by (job) (rate(kvgate_slo_requests_total{priority!="batch", result="missed"}[5m]))
+            / sum by (job) (rate(kvgate_slo_requests_total{priority!="batch"}[5m])) > 0.05
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests are late, refused or failed."
+
+      - alert: KvgateNeedsCapacity
+        expr: avg by (job) (avg_over_time(kvgate_demand_ratio[5m])) > 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: 'Demand is {{ $value | printf "%.1f" }} times capacity. Add engines.'
+
+      - alert: KvgateEnginePreempting
+        expr: 60 * rate(kvgate_engine_preemptions_total[5m]) > 3
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.backend }} keeps preempting. Look for other clients, or try policy: strict."
+
+      - alert: KvgateBypassed
+        expr: avg_over_time(kvgate_unexplained_tokens[5m]) / (kvgate_pool_tokens > 0) > 0.2
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Another client or a second gate is using {{ $labels.backend }}."
+
+      - alert: KvgateScrapesStale
+        expr: kvgate_scrape_age_seconds > 60 and kvgate_backend_up == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The metrics of {{ $labels.backend }} cannot be read, so the ledger goes uncorrected."
+
+      - alert: KvgateGpuMemoryLow
+        expr: kvgate_gpu_free_bytes < 256 * 2^20
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.gpu }} has under 256 MiB free. Run kvgate check."
+
+      - alert: KvgateLogDropping
+        expr: rate(kvgate_log_dropped_lines_total[5m]) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The request log is losing lines. Its destination is blocked or full.
