@@ -98,7 +98,7 @@ class Tally:
 
 
 class Run:
-    """A driver calls `add` once for each call that has ended, `observe` as time passes, and sets `preemptions`."""
+    """A driver calls `add` as each call ends and `observe` as time passes, and sets `preemptions`."""
 
     def __init__(self, label: str, slo: Slo, long_prompt_tokens: int = LONG_PROMPT_TOKENS) -> None:
         self.label = label
@@ -115,6 +115,11 @@ class Run:
         self.warnings: list[str] = []
         self.interrupted = False
         self._sample_gap_s = 0.0
+
+    @property
+    def tokens_per_s(self) -> float:
+        """Prompt and answer tokens of the requests that were answered, in time or not."""
+        return self.all.answered_tokens / self.duration_s if self.duration_s else 0.0
 
     def add(self, result: Result) -> None:
         call = result.call

@@ -1,0 +1,1 @@
+"""Playing calls over HTTP, in real time."""

@@ -1,0 +1,175 @@
+"""One chat completion, sent and timed."""
+
+import errno
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+import aiohttp
+import msgspec
+from aiohttp.http import HttpProcessingError
+
+from kvgate_loadtest.call import Call, Result
+from kvgate_policies.ticket import Priority, Reason
+
+OUT_OF_FILES = "the load generator ran out of open files"
+_BUSY_STATUSES = (429, 503)
+_GATE_REASONS = frozenset(Reason)
+_MOST_ERROR_BYTES = 1 << 16
+
+
+class AnswerLength(StrEnum):
+    """How a request makes the model stop where the workload says."""
+
+    MAX_TOKENS = "max-tokens"
+    """Any engine. But a gate can read the length, which in real chat it cannot."""
+    STOP_AFTER = "stop-after"
+    """An engine with a modelled forward pass, which takes it as the model's own choice."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    """The base URL, without `/v1`."""
+    model: str = ""
+    api_key: str | None = field(default=None, repr=False)
+    answer_length: AnswerLength = AnswerLength.MAX_TOKENS
+    ignore_eos: bool = True
+    timeout_s: float = 600.0
+
+    def session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # vLLM closes idle ones at 5 s
+            timeout=aiohttp.ClientTimeout(total=self.timeout_s),
+            headers={"authorization": f"Bearer {self.api_key}"} if self.api_key else None,
+        )
+
+    def body(self, call: Call, text: str) -> bytes:
+        body: dict[str, Any] = {"model": self.model, "messages": [{"role": "user", "content": text}]}
+        if call.streamed:
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+        if call.prompt_logprobs is not None:
+            body["prompt_logprobs"] = call.prompt_logprobs
+        if self.answer_length is AnswerLength.STOP_AFTER:
+            body["vllm_xargs"] = {"stop_after": call.answer_tokens}
+            if call.max_tokens is not None:
+                body["max_tokens"] = call.max_tokens
+        else:
+            body["max_tokens"] = call.answer_tokens
+            if self.ignore_eos:
+                body["ignore_eos"] = True
+        return msgspec.json.encode(body)
+
+
+class Usage(msgspec.Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class _Choice(msgspec.Struct):
+    delta: dict[str, Any] | None = None
+    finish_reason: str | None = None
+
+    def has_token(self) -> bool:
+        """A server may announce the role before it has prefilled anything."""
+        delta = self.delta or {}
+        return bool(self.finish_reason) or any(value for key, value in delta.items() if key != "role")
+
+
+class _Reply(msgspec.Struct):
+    choices: list[_Choice] = []
+    usage: Usage | None = None
+    error: dict[str, Any] | str | None = None
+
+
+_decode = msgspec.json.Decoder(_Reply).decode
+
+
+@dataclass
+class Exchange:
+    """Sends one call, and fills in its result as the reply comes."""
+
+    result: Result
+    now_s: Callable[[], float]
+    usage: Usage | None = None
+    status: int | None = None
+    detail: str = ""
+    """The server's own words for a refusal or an error."""
+
+    async def send(self, session: aiohttp.ClientSession, url: str, body: bytes) -> None:
+        call = self.result.call
+        headers = {"content-type": "application/json"}
+        if call.tenant != "default":
+            headers["x-tenant"] = "".join(filter(str.isprintable, call.tenant))
+        if call.priority is not Priority.STANDARD:
+            headers["x-priority"] = call.priority.name.lower()
+        try:
+            async with session.post(
+                f"{url}/v1/chat/completions", data=body, headers=headers, allow_redirects=False
+            ) as reply:
+                await self._read(reply)
+        except TimeoutError:
+            self.result.error = "timeout"
+        except (aiohttp.ClientError, HttpProcessingError, ValueError) as error:
+            self.result.error, self.detail = _cause(error), str(error)
+
+    async def _read(self, reply: aiohttp.ClientResponse) -> None:
+        self.status = reply.status
+        if reply.status != 200:
+            self._fail(reply.status, _error_in(await reply.content.read(_MOST_ERROR_BYTES)))
+        elif self.result.call.streamed:
+            await self._follow(reply)
+        elif (whole := _decode(await reply.read())).choices:
+            self.usage = whole.usage
+            self.result.saw_tokens(self.now_s(), self.result.call.answer_tokens)
+        else:
+            self._fail(reply.status, whole.error or "the reply has no choices")
+        if self.usage and self.usage.completion_tokens:
+            self.result.received_tokens = self.usage.completion_tokens  # an event may carry several
+
+    async def _follow(self, reply: aiohttp.ClientResponse) -> None:
+        finished = False
+        async for line in reply.content:
+            if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                continue
+            event = _decode(line[5:])
+            if event.error is not None:
+                self._fail(reply.status, event.error)
+                return
+            self.usage = event.usage or self.usage
+            for choice in event.choices:
+                if choice.has_token():
+                    self.result.saw_tokens(self.now_s())
+                finished = finished or choice.finish_reason not in (None, "abort", "error")
+        if not finished:
+            self.result.error = "the stream ended early"
+
+    def _fail(self, status: int, error: dict[str, Any] | str) -> None:
+        fields = error if isinstance(error, dict) else {"message": error}
+        code = fields.get("code")
+        self.detail = str(fields.get("message"))[:300]
+        if status == 200 and isinstance(code, int):
+            status = code  # vLLM's late checks fail inside a stream that has begun
+        if isinstance(code, str) and code in _GATE_REASONS:
+            self.result.refusal = code
+        elif status in _BUSY_STATUSES and not self.result.received_tokens:
+            self.result.refusal = f"HTTP {status}"
+        else:
+            self.result.error = "an error inside a 200" if status == 200 else f"HTTP {status}"
+
+
+def _error_in(body: bytes) -> dict[str, Any] | str:
+    try:
+        error = _decode(body).error
+    except ValueError:
+        error = None
+    return error or body.decode(errors="replace")
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return OUT_OF_FILES
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return "could not connect"
+    return "the connection broke" if isinstance(error, aiohttp.ClientError) else "an unreadable reply"

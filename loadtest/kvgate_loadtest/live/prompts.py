@@ -1,0 +1,40 @@
+"""Prompts of a stated length in tokens, with no tokenizer: words so common that each is one token."""
+
+import secrets
+from dataclasses import dataclass, field
+from random import Random
+
+from kvgate_loadtest.call import SPAN_TOKENS, Call
+
+_COMMON_WORDS = """
+    the of and to in is that for it with as was on be by at this have from or had not but what all were
+    when we there can an your which their said if do will each about how up out them then she many some
+    so these would other into has more her two like him see time could no make than first been its who
+    now people my made over did down only way find use may water long little very after words called
+    just where most know get through back much before go good new write our used me man too any day same
+    right look think also around another came come work three
+"""
+_WORDS = [" " + word for word in _COMMON_WORDS.split()]
+_WORD_FOR_BYTE = [_WORDS[byte % len(_WORDS)] for byte in range(256)]
+
+
+@dataclass(frozen=True)
+class Prompts:
+    template_tokens: int = 0
+    """What the chat template adds around one user message."""
+    tokens_per_word: float = 1.0
+    salt: str = field(default_factory=secrets.token_hex)
+    """A new salt makes new text, which no earlier run can have left in the prefix cache."""
+
+    def text(self, call: Call, index: int) -> str:
+        left = max(1, round((call.prompt_tokens - self.template_tokens) / self.tokens_per_word))
+        span_words = round(SPAN_TOKENS / self.tokens_per_word)
+        parts = []
+        for span in call.spans:
+            parts.append(self._words(f"span {span}", span_words)[:left])
+            left -= len(parts[-1])
+        parts.append(self._words(f"call {index}", left))
+        return "".join(map(_WORD_FOR_BYTE.__getitem__, b"".join(parts)))
+
+    def _words(self, name: str, count: int) -> bytes:
+        return Random(f"{self.salt} {name}").randbytes(count)

@@ -1,0 +1,140 @@
+"""Plays calls in an open loop: each goes at its time, whatever became of the ones before."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
+from itertools import chain, islice
+from typing import NamedTuple
+
+import aiohttp
+
+from kvgate_loadtest.call import Call, Result
+from kvgate_loadtest.live.client import OUT_OF_FILES, Endpoint, Exchange
+from kvgate_loadtest.live.prompts import Prompts
+from kvgate_loadtest.run import Run, Sample
+
+_SAMPLE_S = 0.25
+_LATE_S = 0.1
+_SETTLE_S = 10.0
+
+
+class EngineState(NamedTuple):
+    kv_usage: float
+    running: int
+    waiting: int
+    preemptions: int | None = None
+    gpu_used_bytes: int | None = None
+
+
+Gauge = Callable[[], Awaitable[EngineState | None]]
+"""Reads the engine behind an endpoint, or gives None."""
+
+
+async def _no_gauge() -> None:
+    return None
+
+
+async def play(
+    calls: Iterable[Call], run: Run, endpoint: Endpoint, prompts: Prompts, gauge: Gauge | None = None
+) -> None:
+    """Fills in `run` as it goes, so that a cancelled run still has its figures."""
+    await _Player(run, endpoint, replace(prompts, salt=secrets.token_hex()), gauge or _no_gauge).play(calls)
+
+
+class _Player:
+    def __init__(self, run: Run, endpoint: Endpoint, prompts: Prompts, gauge: Gauge) -> None:
+        self._run, self._endpoint, self._prompts, self._gauge = run, endpoint, prompts, gauge
+        self._in_flight: dict[int, Result] = {}
+        self._started_s = 0.0
+        self._preemptions_seen: int | None = None
+        self._late = self._cut_short = 0
+        self._worst_lag_s = 0.0
+        self._first_error: str | None = None
+
+    def _now_s(self) -> float:
+        return time.monotonic() - self._started_s
+
+    async def play(self, calls: Iterable[Call]) -> None:
+        calls = iter(calls)
+        first = list(islice(calls, 1))  # a trace reads far ahead for its first row: keep that off the clock
+        await self._settle()
+        self._started_s = time.monotonic()
+        try:
+            async with self._endpoint.session() as session, asyncio.TaskGroup() as tasks:
+                sampling = tasks.create_task(self._keep_sampling())
+                await self._send_all(session, chain(first, calls))
+                sampling.cancel()
+            await self._sample()
+        finally:
+            self._warn()
+
+    async def _settle(self) -> None:
+        """Lets the engine finish what an earlier run left it."""
+        give_up_s = time.monotonic() + _SETTLE_S
+        while (state := await self._gauge()) and state.running + state.waiting:
+            if time.monotonic() > give_up_s:
+                self._run.warnings.append("The engine was busy with other requests when the run began.")
+                break
+            await asyncio.sleep(_SAMPLE_S)
+        self._preemptions_seen = state.preemptions if state else None
+
+    async def _send_all(self, session: aiohttp.ClientSession, calls: Iterable[Call]) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for index, call in enumerate(calls):
+                body = self._endpoint.body(call, self._prompts.text(call, index))
+                await asyncio.sleep(call.at_s - self._now_s())
+                tasks.create_task(self._send(session, index, call, body))
+                await asyncio.sleep(0)  # let it leave before the next body is made
+
+    async def _send(self, session: aiohttp.ClientSession, index: int, call: Call, body: bytes) -> None:
+        lag_s = self._now_s() - call.at_s
+        self._late += lag_s > _LATE_S
+        self._worst_lag_s = max(self._worst_lag_s, lag_s)
+        result = self._in_flight[index] = Result(call)
+        exchange = Exchange(result, self._now_s)
+        await exchange.send(session, self._endpoint.url, body)
+        del self._in_flight[index]
+        if result.error and exchange.detail:
+            self._first_error = self._first_error or f"{result.error}: {exchange.detail!r}"
+        if exchange.usage and result.answered:
+            self._cut_short += result.received_tokens < call.answer_tokens
+        self._run.add(result)
+
+    async def _keep_sampling(self) -> None:
+        while True:
+            await self._sample()
+            await asyncio.sleep(_SAMPLE_S)
+
+    async def _sample(self) -> None:
+        """What is in flight but not in the engine waits in front of it, so a gate needs no reading."""
+        in_flight_before = len(self._in_flight)
+        if (state := await self._gauge()) is None:
+            unbegun = sum(r.call.streamed and r.first_token_s is None for r in self._in_flight.values())
+            self._run.observe(Sample(self._now_s(), gate_waiting=unbegun))
+            return
+        in_front = max(0, min(in_flight_before, len(self._in_flight)) - state.running - state.waiting)
+        self._run.observe(
+            Sample(self._now_s(), state.kv_usage, state.waiting, in_front, state.gpu_used_bytes)
+        )
+        if state.preemptions is not None:
+            seen = state.preemptions if self._preemptions_seen is None else self._preemptions_seen
+            self._run.preemptions = (self._run.preemptions or 0) + max(0, state.preemptions - seen)
+            self._preemptions_seen = state.preemptions
+
+    def _warn(self) -> None:
+        warn = self._run.warnings.append
+        if self._late:
+            warn(
+                f"The load generator fell behind: {self._late} requests left late, by up to "
+                f"{self._worst_lag_s:.2f} s, and that time is in their latency."
+            )
+        if self._run.all.errors[OUT_OF_FILES]:
+            warn("Some requests were never sent for want of open files. Raise `ulimit -n`.")
+        if self._cut_short:
+            warn(f"{self._cut_short} answers ended early, so the load was lighter than stated.")
+        if self._first_error:
+            warn(f"The first error was {self._first_error}")
+        if self._in_flight:
+            warn(f"{len(self._in_flight)} requests were still in flight, and are not counted.")

@@ -1,0 +1,1 @@
+"""Runs as JSON, a terminal table, a plot and a page."""

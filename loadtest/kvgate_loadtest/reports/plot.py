@@ -1,0 +1,158 @@
+"""The plots. Importing matplotlib takes a second, so import this only to draw."""
+
+import io
+import math
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
+
+from kvgate_loadtest.call import Result
+from kvgate_loadtest.experiment import Experiment, Ramp
+from kvgate_loadtest.reports.sheet import title
+from kvgate_loadtest.run import Run
+
+_BLUE, _GREY, _RED = "#2563eb", "#64748b", "#dc2626"
+_FATES = {"good": ("#059669", "o"), "late": ("#d97706", "^"), "refused": (_GREY, "x"), "failed": (_RED, "+")}
+_STYLE: dict[Any, Any] = {
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e5e7eb",
+    "legend.frameon": False,
+    "text.parse_math": False,  # a label with dollar signs is still text
+}
+
+
+def timelines(experiment: Experiment) -> Figure:
+    """KV use, queue and latency over time, a column for each contender. For a ramp, its last step."""
+    trials = [experiment.trials_of(label)[-1] for label in experiment.labels()]
+    with mpl.rc_context(_STYLE):
+        figure = Figure(figsize=(max(8, 2 + 4 * len(trials)), 7.5), layout="constrained")
+        grid = figure.subplots(
+            4, len(trials), sharex=True, sharey="row", squeeze=False, height_ratios=(2, 2, 3, 2)
+        )
+        for trial, (kv, queue, first_token, stall) in zip(trials, grid.T, strict=True):
+            run = trial.run
+            step = f" at {trial.scale:g}x" if experiment.ramp else ""
+            kv.set_title(f"{run.label}{step}: {run.all.goodput:.0%} good", fontweight="bold")
+            _draw_engine(kv, queue, run)
+            _draw_requests(first_token, stall, run)
+            stall.set_xlabel("Time, s")
+        for axes, name in zip(
+            grid[:, 0], ("KV pool in use", "Waiting", "First token, s", "Worst stall, s"), strict=True
+        ):
+            axes.set_ylabel(name)
+        for axes in grid[1::2, 0]:
+            axes.set_ylim(0, max(1, axes.get_ylim()[1]))
+        figure.align_ylabels()
+        figure.suptitle(title(experiment), color=_GREY, wrap=True)
+        keys = [
+            Line2D([], [], color=color, marker=mark, ls="", label=fate)
+            for fate, (color, mark) in _FATES.items()
+        ]
+        keys.append(Line2D([], [], color=_GREY, marker="o", ms=10, ls="", label="large: a long prompt"))
+        figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
+    return figure
+
+
+def ramp(experiment: Experiment) -> Figure:
+    """Goodput and KV peak at each step."""
+    by_rate = experiment.ramp is Ramp.RATE
+    with mpl.rc_context(_STYLE):
+        figure = Figure(figsize=(10, 3.8), layout="constrained")
+        goodput, kv = figure.subplots(1, 2, sharex=True)
+        for label in experiment.labels():
+            trials = experiment.trials_of(label)
+            loads = [trial.survey.rate if by_rate else trial.survey.mean_prompt_tokens for trial in trials]
+            goodput.plot(loads, [trial.run.all.goodput for trial in trials], marker="o", label=label)
+            kv.plot(loads, [_or_gap(trial.run.kv_peak) for trial in trials], marker="o")
+        goodput.axhline(experiment.ramp_goodput, color=_GREY, ls="--", lw=1)
+        goodput.legend()
+        for axes, name in ((goodput, "Goodput"), (kv, "KV peak")):
+            axes.set(ylabel=name, xlabel="Requests a second" if by_rate else "Mean prompt, tokens")
+            _as_share(axes)
+        figure.suptitle(title(experiment), color=_GREY, wrap=True)
+    return figure
+
+
+def save_main_plot(experiment: Experiment, path: Path) -> None:
+    _save(ramp(experiment) if experiment.ramp else timelines(experiment), path, path.suffix[1:].lower())
+
+
+def svg(figure: Figure) -> str:
+    """Markup to put inside a page."""
+    buffer = io.BytesIO()
+    _save(figure, buffer, "svg")
+    document = buffer.getvalue().decode()
+    return document[document.index("<svg") :]
+
+
+def _save(figure: Figure, target: Path | io.BytesIO, kind: str) -> None:
+    with mpl.rc_context(_STYLE):
+        figure.savefig(target, format=kind, dpi=130, metadata={"Creator": None} if kind == "svg" else None)
+
+
+def _or_gap(value: float | None) -> float:
+    return math.nan if value is None else value
+
+
+def _as_share(axes: Axes) -> None:
+    axes.set_ylim(0, 1.05)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _draw_engine(kv: Axes, queue: Axes, run: Run) -> None:
+    times_s = [sample.at_s for sample in run.samples]
+    usage = [_or_gap(sample.kv_usage) for sample in run.samples]
+    waiting = [(sample.engine_waiting or 0) + (sample.gate_waiting or 0) for sample in run.samples]
+    for axes, values, color in ((kv, usage, _BLUE), (queue, waiting, _GREY)):
+        axes.plot(times_s, values, color=color, lw=1)
+        axes.fill_between(times_s, values, color=color, alpha=0.2, lw=0)
+    _as_share(kv)
+    queue.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    if run.kv_peak is None:
+        kv.text(0.5, 0.5, "the engine could not be read", color=_GREY, ha="center", transform=kv.transAxes)
+
+
+def _draw_requests(first_token: Axes, stall: Axes, run: Run) -> None:
+    by_fate: dict[str, list[Result]] = defaultdict(list)
+    for result in run.results.items:
+        by_fate[_fate(result, run)].append(result)
+    first_token.set_yscale("log")
+    for fate, results in by_fate.items():
+        color, marker = _FATES[fate]
+        times_s = [result.call.at_s for result in results]
+        sizes = [60 if result.call.prompt_tokens >= run.long_prompt_tokens else 12 for result in results]
+        if fate in ("good", "late"):
+            waits_s = [max(1e-3, (result.first_token_s or 0) - result.call.at_s) for result in results]
+            stalls_s = [result.worst_stall_s for result in results]
+            for axes, values in ((first_token, waits_s), (stall, stalls_s)):
+                axes.scatter(times_s, values, sizes, color=color, marker=marker, alpha=0.75, lw=0)
+        else:  # these have no latency, so they sit along the top edge
+            edge = first_token.get_xaxis_transform()
+            first_token.scatter(
+                times_s,
+                [1.02] * len(results),
+                sizes,
+                color=color,
+                marker=marker,
+                lw=1,
+                transform=edge,
+                clip_on=False,
+            )
+    first_token.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    first_token.yaxis.set_minor_formatter(NullFormatter())
+
+
+def _fate(result: Result, run: Run) -> str:
+    if result.answered:
+        return "good" if result.is_good(run.slo) else "late"
+    return "refused" if result.refusal else "failed"

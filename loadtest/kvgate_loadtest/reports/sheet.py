@@ -1,0 +1,182 @@
+"""An experiment in words and cells, which the terminal and the page both show."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from kvgate_loadtest.experiment import Experiment, Ramp, Trial
+from kvgate_loadtest.live.client import AnswerLength
+from kvgate_loadtest.reports.summary import percentiles
+from kvgate_loadtest.run import Run, Tally
+
+_UNREAD = "-"
+_ANSWER_LENGTHS: dict[str | None, str] = {
+    AnswerLength.MAX_TOKENS: "Answer lengths are set by max_tokens, so a gate knows each one in advance.",
+    AnswerLength.STOP_AFTER: "Answer lengths are hidden from the gate, as in real chat.",
+}
+
+
+class Sheet(NamedTuple):
+    headings: list[str]
+    sections: list[list[list[str]]]
+    """Groups of rows. A row's first cell names it."""
+
+
+def title(experiment: Experiment) -> str:
+    return f"{experiment.workload} on {experiment.measured_on}"
+
+
+def sheet(experiment: Experiment) -> Sheet:
+    if experiment.ramp:
+        return _ramp_sheet(experiment)
+    runs = [trial.run for trial in experiment.trials]
+    sections = [_outcomes(runs)]
+    if any(run.short.offered for run in runs) and any(run.long.offered for run in runs):
+        sections.append(_share("Short prompts", [run.short for run in runs]))
+        sections.append(_share("Long prompts", [run.long for run in runs]))
+    else:
+        sections.append(_latency([run.all for run in runs], ""))
+    if len(tenants := sorted({name for run in runs for name in run.tenants})) > 1:
+        tallies = {name: [run.tenants.get(name, Tally()) for run in runs] for name in tenants}
+        sections.append([_row(f"Tenant {_printable(name)}, good", tallies[name], _good) for name in tenants])
+    sections.append(_engine(runs))
+    return Sheet(["", *(run.label for run in runs)], sections)
+
+
+def findings(experiment: Experiment) -> Iterator[str]:
+    """The answer that a ramp was run for."""
+    for label in experiment.labels() if experiment.ramp else ():
+        goal = f"{experiment.ramp_goodput:.0%} goodput"
+        if (trial := experiment.highest(label)) is None:
+            yield f"{label}: no step reached {goal}."
+        elif experiment.ramp is Ramp.RATE:
+            yield f"{label}: the highest load with {goal} was {trial.survey.rate:.3g} requests a second."
+        else:
+            yield (
+                f"{label}: the longest prompts with {goal} averaged {trial.survey.mean_prompt_tokens:,} "
+                f"tokens, and reached {trial.survey.longest_prompt_tokens:,}."
+            )
+
+
+def method(experiment: Experiment) -> Iterator[str]:
+    slo, capacity = experiment.slo, experiment.load.capacity
+    levels = ["answered"]
+    if slo.ttft_s:
+        levels.append(
+            f"first token in {slo.ttft_s:g} s + {slo.ttft_per_prompt_token_s * 1e3:g} ms a prompt token"
+        )
+    if slo.tpot_s:
+        levels.append(f"{slo.tpot_s * 1e3:g} ms a token on average")
+    if slo.stall_s:
+        levels.append(f"no stall over {slo.stall_s:g} s")
+    yield from experiment.legend
+    yield f"Good means {', '.join(levels)}."
+    yield f"Long prompts have {experiment.long_prompt_tokens:,} tokens or more."
+    yield (
+        f"Target: a pool of {capacity.pool_tokens:,} tokens, context {capacity.context_tokens:,}, "
+        f"prefill {capacity.prefill_tokens_per_s:,.0f} tokens/s, {capacity.step_s * 1e3:.3g} ms a step."
+    )
+    if experiment.answer_length:
+        yield _ANSWER_LENGTHS[experiment.answer_length]
+
+
+def warnings(experiment: Experiment) -> Iterator[str]:
+    for cause, rows in experiment.trials[-1].survey.skipped.items():
+        yield f"Left out {rows:,} rows {cause}."
+    yield from experiment.warnings
+    for trial in experiment.trials:
+        step = f" at {trial.scale:g}x" if experiment.ramp else ""
+        yield from (f"{trial.run.label}{step}: {warning}" for warning in trial.run.warnings)
+
+
+def _row(name: str, tallies: Iterable[Tally], cell: Callable[[Tally], str]) -> list[str]:
+    return [name, *map(cell, tallies)]
+
+
+def _outcomes(runs: list[Run]) -> list[list[str]]:
+    tallies = [run.all for run in runs]
+    return [
+        _row("Requests offered", tallies, lambda tally: f"{tally.offered:,}"),
+        _row("Goodput, of requests", tallies, lambda tally: f"{tally.goodput:.1%}"),
+        _row("Goodput, of tokens", tallies, lambda tally: f"{tally.token_goodput:.1%}"),
+        _row("Score", tallies, lambda tally: f"{tally.score:.2f}"),
+        _row("Answered late", tallies, lambda tally: f"{tally.answered - tally.good:,}"),
+        *_by_cause("Refused", [tally.refusals for tally in tallies]),
+        *_by_cause("Failed", [tally.errors for tally in tallies]),
+    ]
+
+
+def _by_cause(name: str, counters: list[Counter[str]]) -> Iterator[list[str]]:
+    yield [name, *(f"{counter.total():,}" for counter in counters)]
+    for cause, _ in sum(counters, Counter[str]()).most_common():
+        yield [f"  {cause}", *(f"{counter[cause]:,}" for counter in counters)]
+
+
+def _share(name: str, tallies: list[Tally]) -> list[list[str]]:
+    refused = _row("  Refused", tallies, lambda tally: f"{tally.refusals.total():,}")
+    return [_row(f"{name}, good", tallies, _good), refused, *_latency(tallies, "  ")]
+
+
+def _good(tally: Tally) -> str:
+    return f"{tally.good:,} of {tally.offered:,}"
+
+
+def _latency(tallies: list[Tally], indent: str) -> list[list[str]]:
+    return [
+        _row(f"{indent}First token p50/p99, s", tallies, lambda t: _spread(t.first_token_s.items, 1, 2)),
+        _row(f"{indent}Inter-token p50/p99, ms", tallies, lambda t: _spread(t.inter_token_s.items, 1e3, 0)),
+        _row(f"{indent}Stalled / worst, s", tallies, lambda t: f"{t.stalled:,} / {t.worst_stall_s:.1f}"),
+    ]
+
+
+def _spread(values_s: list[float], per_s: float, decimals: int) -> str:
+    if (ranks := percentiles(values_s)) is None:
+        return _UNREAD
+    low, high = ranks["p50"] * per_s, ranks["p99"] * per_s
+    return " / ".join(f"{value:.{decimals if value < 10 else 0}f}" for value in (low, high))
+
+
+def _engine(runs: list[Run]) -> list[list[str]]:
+    rows = [
+        ["Throughput, tokens/s", *(f"{run.tokens_per_s:,.0f}" for run in runs)],
+        ["Preemptions", *map(_preemptions, runs)],
+        ["KV peak", *map(_kv_peak, runs)],
+    ]
+    if any(run.gpu_peak_bytes for run in runs):
+        rows.append(["GPU memory peak", *map(_gpu_peak, runs)])
+    return rows
+
+
+def _preemptions(run: Run) -> str:
+    return _UNREAD if run.preemptions is None else f"{run.preemptions:,}"
+
+
+def _kv_peak(run: Run) -> str:
+    return _UNREAD if run.kv_peak is None else f"{run.kv_peak:.0%}"
+
+
+def _gpu_peak(run: Run) -> str:
+    return _UNREAD if run.gpu_peak_bytes is None else f"{run.gpu_peak_bytes / 2**30:.1f} GiB"
+
+
+def _ramp_sheet(experiment: Experiment) -> Sheet:
+    columns: dict[str, Callable[[Trial], str]] = {
+        "": lambda trial: f"{trial.run.label} {trial.scale:g}x",
+        "Req/s": lambda trial: f"{trial.survey.rate:.3g}",
+        "Mean prompt": lambda trial: f"{trial.survey.mean_prompt_tokens:,}",
+        "Goodput": lambda trial: f"{trial.run.all.goodput:.1%}",
+        "First token p50/p99, s": lambda trial: _spread(trial.run.all.first_token_s.items, 1, 2),
+        "Preemptions": lambda trial: _preemptions(trial.run),
+        "KV peak": lambda trial: _kv_peak(trial.run),
+    }
+    if any(trial.run.gpu_peak_bytes for trial in experiment.trials):
+        columns["GPU peak"] = lambda trial: _gpu_peak(trial.run)
+    sections = [
+        [[cell(trial) for cell in columns.values()] for trial in experiment.trials_of(label)]
+        for label in experiment.labels()
+    ]
+    return Sheet(list(columns), sections)
+
+
+def _printable(text: str) -> str:
+    return "".join(filter(str.isprintable, text))

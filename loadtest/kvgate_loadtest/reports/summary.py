@@ -1,0 +1,93 @@
+"""An experiment as plain data, for `--json`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from kvgate_loadtest.experiment import Experiment, Trial
+from kvgate_loadtest.run import Tally
+
+FORMAT_VERSION = 1
+PERCENTILES = (50, 90, 99)
+
+
+def summarize(experiment: Experiment) -> dict[str, Any]:
+    summary = {
+        "format_version": FORMAT_VERSION,
+        "workload": experiment.workload,
+        "seed": experiment.load.shape.seed,
+        "measured_on": experiment.measured_on,
+        "answer_length": experiment.answer_length,
+        "capacity": asdict(experiment.load.capacity),
+        "slo": msgspec.to_builtins(experiment.slo),
+        "long_prompt_tokens": experiment.long_prompt_tokens,
+        "warnings": experiment.warnings,
+        "runs": [_trial(trial) for trial in experiment.trials],
+    }
+    if experiment.ramp:
+        highest = {label: experiment.highest(label) for label in experiment.labels()}
+        summary["ramp"] = {
+            "of": experiment.ramp.value,
+            "min_goodput": experiment.ramp_goodput,
+            "highest": {label: trial and _load(trial) for label, trial in highest.items()},
+        }
+    return summary
+
+
+def percentiles(values: Sequence[float]) -> dict[str, float] | None:
+    if not values:
+        return None
+    return {f"p{rank}": round(float(np.percentile(values, rank)), 5) for rank in PERCENTILES}
+
+
+def _load(trial: Trial) -> dict[str, Any]:
+    survey = trial.survey
+    return {
+        "scale": trial.scale,
+        "requests": survey.requests,
+        "requests_per_s": round(survey.rate, 4),
+        "span_s": round(survey.span_s, 3),
+        "prompt_tokens": survey.prompt_tokens,
+        "answer_tokens": survey.answer_tokens,
+        "longest_prompt_tokens": survey.longest_prompt_tokens,
+        "skipped": dict(survey.skipped),
+    }
+
+
+def _trial(trial: Trial) -> dict[str, Any]:
+    run = trial.run
+    return {
+        "label": run.label,
+        **_tally(run.all),
+        "duration_s": round(run.duration_s, 3),
+        "tokens_per_s": round(run.tokens_per_s, 1),
+        "preemptions": run.preemptions,
+        "kv_peak": run.kv_peak and round(run.kv_peak, 4),
+        "gpu_peak_bytes": run.gpu_peak_bytes,
+        "short": _tally(run.short),
+        "long": _tally(run.long),
+        "tenants": {name: _tally(tally) for name, tally in run.tenants.items()},
+        "load": _load(trial),
+        "interrupted": run.interrupted,
+        "warnings": run.warnings,
+    }
+
+
+def _tally(tally: Tally) -> dict[str, Any]:
+    return {
+        "offered": tally.offered,
+        "goodput": round(tally.goodput, 4),
+        "token_goodput": round(tally.token_goodput, 4),
+        "score": round(tally.score, 4),
+        "good": tally.good,
+        "late": tally.answered - tally.good,
+        "refusals": dict(tally.refusals),
+        "errors": dict(tally.errors),
+        "first_token_s": percentiles(tally.first_token_s.items),
+        "inter_token_s": percentiles(tally.inter_token_s.items),
+        "stalled": tally.stalled,
+        "worst_stall_s": round(tally.worst_stall_s, 3),
+    }

@@ -1,0 +1,51 @@
+"""The progress bar and the table."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from kvgate_loadtest.experiment import Experiment, Trial
+from kvgate_loadtest.reports import sheet
+
+
+@contextmanager
+def show_progress(console: Console, trial: Trial) -> Iterator[None]:
+    run, survey = trial.run, trial.survey
+    name = run.label if trial.scale == 1 else f"{run.label} at {trial.scale:g}x"
+
+    def bar() -> Table:
+        line = Table.grid(padding=(0, 1))
+        figures = f"{run.all.offered:,} of {survey.requests:,} ended, {run.all.goodput:.0%} good"
+        line.add_row(Text(name), ProgressBar(survey.requests, run.all.offered, width=24), figures)
+        return line
+
+    console.print(Text(f"{name}: {survey.requests:,} requests over {survey.span_s:,.0f} s", "dim"))
+    if not console.is_terminal:
+        yield
+        return
+    with Live(console=console, get_renderable=bar, transient=True):
+        yield
+
+
+def show_results(console: Console, experiment: Experiment) -> None:
+    headings, sections = sheet.sheet(experiment)
+    table = Table(box=box.HORIZONTALS, pad_edge=False, collapse_padding=True)
+    for index, heading in enumerate(headings):
+        table.add_column(
+            Text(heading), justify="right" if index else "left", overflow="fold", no_wrap=not index
+        )
+    for rows in sections:
+        for row in rows:
+            table.add_row(*map(Text, row))
+        table.add_section()
+    console.print(Text(f"\n{sheet.title(experiment)}", "bold"))
+    console.print(table)
+    for lines, style in ((sheet.findings, "bold"), (sheet.method, "dim"), (sheet.warnings, "yellow")):
+        for line in lines(experiment):
+            console.print(Text(line, style))

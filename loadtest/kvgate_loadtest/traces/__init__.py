@@ -1,0 +1,1 @@
+"""Recorded traffic, read from the files that people have."""

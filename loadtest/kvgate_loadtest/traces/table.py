@@ -1,0 +1,142 @@
+"""A CSV or JSON-lines file as a stream of numbered rows, however it was saved."""
+
+import codecs
+import csv
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kvgate_loadtest.errors import LoadError
+
+_DELIMITERS = ",;\t| "
+_MOST_TITLE_LINES = 100
+_MOST_LINE_CHARS = 1 << 20
+_GZIP = b"\x1f\x8b"
+_ZIP = b"PK\x03\x04"
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[str]
+    """Column names, and the keys of rows, are spelled as `column_key` spells them."""
+    rows: Iterator[tuple[int, Row | None]]
+    """Line numbers and rows. None is a line that is not a JSON object."""
+    delimiter: str | None = None
+    """None for JSON lines."""
+
+
+@lru_cache(maxsize=1024)
+def column_key(name: str) -> str:
+    """`Request tokens`, `request_tokens` and `RequestTokens` name the same column."""
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+@contextmanager
+def open_table(path: Path, is_header: Callable[[Collection[str]], bool]) -> Iterator[Table]:
+    try:
+        with _open_text(path) as file:
+            yield _find_table(path, _lines(path, file), is_header)
+    except (OSError, EOFError, zlib.error) as error:
+        raise LoadError(f"{path}: cannot be read: {error}") from error
+
+
+@contextmanager
+def _open_text(path: Path) -> Iterator[io.TextIOWrapper]:
+    with path.open("rb") as raw:
+        binary = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
+        start = binary.peek(4)
+        if start.startswith(_ZIP):
+            raise LoadError(f"{path}: this is a workbook or a zip archive; save it as CSV")
+        encoding = "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        with io.TextIOWrapper(binary, encoding, errors="replace") as text:
+            yield text
+
+
+def _lines(path: Path, file: io.TextIOWrapper) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(_MOST_LINE_CHARS), ""), 1):
+        if len(line) == _MOST_LINE_CHARS:
+            raise LoadError(f"{path}, line {number}: too long; a trace has one request on each line")
+        yield line
+
+
+def _find_table(path: Path, lines: Iterator[str], is_header: Callable[[Collection[str]], bool]) -> Table:
+    head = list(islice(lines, _MOST_TITLE_LINES))
+    for index, line in enumerate(head):
+        if (record := _json_row(line)) is not None:
+            if is_header(record):
+                start = next((at for at, above in enumerate(head) if above.startswith("{")), index)
+                return Table(list(record), _json_rows(chain(head[start:], lines), start + 1))
+        elif line.lstrip().startswith(("{", "[{")):
+            continue
+        elif header := _csv_header(line, is_header):
+            columns, delimiter = header
+            rows = _csv_rows(path, chain(head[index + 1 :], lines), index + 1, columns, delimiter)
+            return Table(columns, rows, delimiter)
+    for number, line in enumerate(head, 1):
+        if line.strip():
+            raise LoadError(
+                f"{path}: found no columns of input and output tokens. Line {number} is "
+                f"{line.strip()[:120]!r}. A trace is CSV with a header, or one JSON object on each line. "
+                "Name unusual columns with --input-column and --output-column."
+            )
+    raise LoadError(f"{path}: the file is empty")
+
+
+def _csv_header(line: str, is_header: Callable[[Collection[str]], bool]) -> tuple[list[str], str] | None:
+    if len(line) > csv.field_size_limit():
+        return None
+    for delimiter in _DELIMITERS:
+        if delimiter == " " and not re.fullmatch(r"[\w\s]+", line):
+            continue  # a title that mentions input and output
+        cells = next(csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True))
+        if is_header(columns := [column_key(cell) for cell in cells]):
+            return columns, delimiter
+    return None
+
+
+def _csv_rows(
+    path: Path, lines: Iterator[str], lines_above: int, columns: list[str], delimiter: str
+) -> Iterator[tuple[int, Row]]:
+    uncommented = ("\n" if line.startswith("#") else line.strip(" ") for line in lines)
+    reader = csv.reader(uncommented, delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            number = lines_above + reader.line_num
+            if not "".join(cells).strip(" \t\x1a") or _is_header_again(cells, columns):
+                continue
+            if "".join(cells[len(columns) :]).strip():
+                raise LoadError(f"{path}, line {number}: {len(cells)} cells under {len(columns)} headings")
+            yield number, dict(zip(columns, cells, strict=False))
+    except csv.Error as error:
+        raise LoadError(f"{path}, line {lines_above + reader.line_num}: {error}") from error
+
+
+def _is_header_again(cells: list[str], columns: list[str]) -> bool:
+    """Files joined with `cat` repeat it."""
+    return not cells[0][:1].isdigit() and [column_key(cell) for cell in cells] == columns
+
+
+def _json_rows(lines: Iterator[str], first_number: int) -> Iterator[tuple[int, Row | None]]:
+    for number, line in enumerate(lines, first_number):
+        if line.strip():
+            yield number, _json_row(line)
+
+
+def _json_row(line: str) -> Row | None:
+    try:
+        record = msgspec.json.decode(line, type=dict)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return {column_key(name): value for name, value in record.items()}

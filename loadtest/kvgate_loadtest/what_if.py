@@ -1,0 +1,66 @@
+"""The contenders of a simulation: the gate's policies, and what people run instead of a gate."""
+
+from dataclasses import replace
+from functools import partial
+
+from msgspec import structs
+
+from kvgate_loadtest.engine.card import Card
+from kvgate_loadtest.experiment import Contender
+from kvgate_loadtest.simulation.direct import Direct
+from kvgate_loadtest.simulation.driver import simulate
+from kvgate_loadtest.simulation.gate import Gate
+from kvgate_loadtest.workloads.capacity import Capacity
+from kvgate_policies.scratch import Logits, ScratchLimits
+from kvgate_policies.settings import Policy, Settings
+
+BASELINES = ("bare", "limits", "cap")
+
+_TOKENS_PER_REQUEST = 1560
+_QUEUED_PREFILL_S = 6.4
+
+
+def capacity_of(card: Card) -> Capacity:
+    return Capacity(card.pool_tokens, card.context_tokens, round(1 / card.prefill_token_s, 3), card.step_s)
+
+
+def contender(name: str, card: Card, settings: Settings, cap: int | None = None, seed: int = 0) -> Contender:
+    """`name` is one of `BASELINES`, or a policy of the gate."""
+    cap = cap or min(card.max_sequences, max(1, card.pool_tokens // _TOKENS_PER_REQUEST))
+    play = partial(simulate, cards=[card], seed=seed)
+    match name:
+        case "bare":
+            return Contender("bare", play, "the engine with its default flags")
+        case "limits":
+            return Contender(
+                "limits",
+                partial(play, cards=[_with_limits(card, cap)]),
+                "the engine with its own queue limits",
+            )
+        case "cap":
+            capped = partial(play, front=partial(Direct, cap=cap))
+            return Contender("cap", capped, f"a proxy that refuses requests past {cap} in flight")
+    settings = structs.replace(settings, policy=Policy(name))
+    gate = partial(Gate, settings=settings, seed=seed, scratch=_scratch_of(card))
+    return Contender(name, partial(play, front=gate), "kvgate, with that policy")
+
+
+def _with_limits(card: Card, requests: int) -> Card:
+    """vLLM's own admission flags, scaled from a setting that does well on the default card."""
+    return replace(
+        card,
+        max_queued_requests=requests,
+        max_queued_tokens=round(_QUEUED_PREFILL_S / card.prefill_token_s),
+        long_prefill_tokens=card.step_tokens // 8,
+        watermark=0.05,
+    )
+
+
+def _scratch_of(card: Card) -> ScratchLimits:
+    """What a live gate reads from the GPU, or is told by `engine.scratch_bytes` and its kin."""
+    return ScratchLimits(
+        headroom_bytes=int(card.scratch_bytes),
+        vocab_size=card.vocab_size,
+        logits=Logits(card.logit_rows, card.logit_bytes),
+        step_tokens=card.step_tokens,
+    )
