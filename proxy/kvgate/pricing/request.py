@@ -33,7 +33,7 @@ class Source:
     """Bounds the part that is not guessed, but for what a template adds once."""
     ids: TokenIds | None = None
     query: Query | bytes | None = None
-    """Encoded if it came from a heavy body."""
+    """Packed if it came from a heavy body."""
     second_query: Query | bytes | None = None
     """What the engine renders instead if its template rejects `query`."""
     templated: bool = False
