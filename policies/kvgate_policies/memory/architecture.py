@@ -31,6 +31,7 @@ _UNMODELLED = {
     "block_types": "recurrent blocks of its own kind",
 }
 _TELLING_WORDS = re.compile(r"expert|moe|mamba|ssm|linear_|lora_rank|kv_shar|window|attn_config")
+_EXPERT_SIZE = re.compile(r"(expert|moe).*(size|dim|width)$|^(n|num)_.*experts$")
 
 
 def read_shape(config: Mapping[str, Any]) -> Shape:
@@ -76,11 +77,13 @@ def _family_notes(fields: Fields) -> tuple[str, ...]:
     if family in FAMILIES:
         return ()
     note = (
-        f"A guess: the architecture {family or 'of this config'!r:.60} is not a known one, so its fields were "
-        "read as in the families that are. Compare the parameter count with the model card's, and correct "
+        f"A guess: the architecture {family or 'of this config'!r:.60} is unknown, so its fields were "
+        "read as in known families. Compare the parameter count with the model card's, and correct "
         "it with --params or --kv-bytes-per-token."
     )
-    if telling := sorted(name for name in fields.unread() if _TELLING_WORDS.search(name)):
+    if sizing := next(filter(_EXPERT_SIZE.search, fields.unread()), None):
+        raise PlanError(f"the model's experts are sized by {sizing!r:.60}, a field that is not understood")
+    if telling := sorted(filter(_TELLING_WORDS.search, fields.unread())):
         note += f" Not understood: {', '.join(telling):.300}."
     return (note,)
 
@@ -198,7 +201,9 @@ def _encoders(whole: Fields, fields: Fields) -> tuple[float, tuple[str, ...]]:
     towers = [holder.section(name) for name in _TOWERS if holder.get(name)]
     sizes = [_tower_params(tower, fields.count("hidden_size")) for tower in towers]
     unknown = sizes.count(0) if towers else int(fields.path != "")
-    note = f"A guess: the config does not size its media encoder, so {_USUAL_ENCODER_PARAMS / 1e9}B is assumed."
+    note = (
+        f"A guess: the config does not size its media encoder, so {_USUAL_ENCODER_PARAMS / 1e9}B is assumed."
+    )
     return sum(sizes) + unknown * _USUAL_ENCODER_PARAMS, (note,) if unknown else ()
 
 

@@ -53,7 +53,9 @@ def find_card(name: str) -> Card:
         return matches[0]
     near = [card.name for card in matches] or difflib.get_close_matches(name.upper(), [c.name for c in CARDS])
     hint = f" Did you mean {' or '.join(near)}?" if near else ""
-    raise PlanError(f"{name!r} names no one card.{hint} --list-gpus shows them; --gpu-memory sizes any other.")
+    raise PlanError(
+        f"{name!r} names no one card.{hint} --list-gpus shows them; --gpu-memory sizes any other."
+    )
 
 
 def _plain(name: str) -> str:

@@ -56,10 +56,12 @@ def mixture(fields: Fields, experts: Experts) -> Layer:
 def has_experts(fields: Fields, index: int) -> bool:
     """Whether this layer of a mixture-of-experts model is a mixture, by each way that families say so."""
     if kinds := fields.items("mlp_layer_types"):
-        return kinds[index % len(kinds)] != "dense"
+        return str(kinds[index % len(kinds)]) != "dense"
     if isinstance(listed := fields.get("moe_layer_freq"), list) and listed:
         return bool(listed[index % len(listed)])
-    dense_first = fields.count("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", default=0)
+    dense_first = fields.count(
+        "first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", default=0
+    )
     if index < dense_first or index in fields.items("mlp_only_layers"):
         return False
     if period := fields.count("expert_layer_period", "moe_layer_freq", default=0):

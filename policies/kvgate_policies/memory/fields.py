@@ -23,7 +23,14 @@ _SPELLINGS = {
     "mamba_ssm_dtype": ("mamba_ssm_cache_dtype",),
     "dtype": ("torch_dtype",),
     "num_experts": ("n_routed_experts", "num_local_experts", "moe_num_experts"),
-    "num_experts_per_tok": ("top_k_experts", "experts_per_token", "moe_top_k", "moe_topk", "moe_k", "num_experts_per_token"),
+    "num_experts_per_tok": (
+        "top_k_experts",
+        "experts_per_token",
+        "moe_top_k",
+        "moe_topk",
+        "moe_k",
+        "num_experts_per_token",
+    ),
 }
 
 
@@ -51,7 +58,7 @@ class Fields:
                 raise self.wrong(name, "a positive whole number")
             return int(value)
         if default is None:
-            raise PlanError(f"the config has no `{self.path}{names[0]}`")
+            raise PlanError(f"the config has no `{self.path}{names[-1]}`")
         return default
 
     def number(self, name: str, default: float) -> float:

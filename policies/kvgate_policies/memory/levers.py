@@ -1,7 +1,6 @@
 """What one change would gain. Every figure is a whole new plan, not a rule of thumb."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -13,9 +12,8 @@ from kvgate_policies.memory.quantization import by_name
 
 _GPUS_IN_A_NODE = 8
 _MOST_GPUS = 64
-_CONTEXT_STEP_TOKENS = 1024
 _SMALLEST_CHUNK_TOKENS = 512
-_HIGHEST_ADVISED_PERCENT = 95
+_HIGHEST_ADVISED_FRACTION = 0.95
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,14 +26,18 @@ class Lever:
 
 def rank_levers(plan: Plan) -> list[Lever]:
     """Those that make it serve come first; then by sequences held, or by how near it comes to loading."""
-    finders = (_weights, _cache, _context, _chunk, _slots, _fraction, _more_gpus, _bigger_card)
+    finders = (_weights, _cache, _context, _chunk, _slots, _higher_fraction, _more_gpus, _bigger_card)
     levers = [lever for find in finders for lever in find(plan)]
-    return sorted(levers, key=lambda lever: _merit(lever.plan), reverse=True)
+    levers.sort(key=lambda lever: (helps(lever, plan), _merit(lever.plan)), reverse=True)
+    # Room for a spike is bought with sequences, so by their count its remedy would come last.
+    return [*_lower_fraction(plan), *levers]
 
 
 def helps(lever: Lever, plan: Plan) -> bool:
     """Whether it eases what is short. A larger pool does nothing for a spike, or for too few slots."""
     if lever.plan.verdict is Verdict.SERVES and plan.verdict is not Verdict.SERVES:
+        return True
+    if lever.plan.survives_spike and not plan.survives_spike:
         return True
     if plan.holds_load and not (plan.survives_spike and plan.has_slots):
         return False
@@ -82,9 +84,7 @@ def _cache(plan: Plan) -> Iterator[Lever]:
 
 def _context(plan: Plan) -> Iterator[Lever]:
     asked = plan.deployment
-    lengths = range(_CONTEXT_STEP_TOKENS, asked.context_tokens, _CONTEXT_STEP_TOKENS)
-    fitting = bisect_left(lengths, True, key=lambda tokens: plan.sequences_at(tokens) < asked.concurrency)
-    tokens = lengths[fitting - 1] if fitting and not plan.holds_load else asked.context_tokens // 2
+    tokens = (not plan.holds_load and plan.longest_context(asked.concurrency)) or asked.context_tokens // 2
     if tokens:
         shorter = Plan(replace(asked, context_tokens=tokens))
         yield Lever("shorter context", f"--max-model-len {tokens}", shorter, "longer requests are refused")
@@ -108,19 +108,20 @@ def _slots(plan: Plan) -> Iterator[Lever]:
         yield Lever(f"{name} sequence slots", f"--max-num-seqs {slots}", changed, cost)
 
 
-def _fraction(plan: Plan) -> Iterator[Lever]:
-    def at(percent: int) -> Plan:
-        return Plan(replace(plan.deployment, gpu_memory_utilization=percent / 100))
-
-    now = math.ceil(round(plan.deployment.utilization * 100, 6))
+def _lower_fraction(plan: Plan) -> Iterator[Lever]:
     if plan.loads and not plan.survives_spike:
-        lower = next((lower for lower in map(at, range(now - 1, 0, -1)) if lower.survives_spike), None)
-        if lower:
+        percents = range(math.floor(plan.deployment.utilization * 100), 0, -1)
+        plans = (Plan(replace(plan.deployment, gpu_memory_utilization=percent / 100)) for percent in percents)
+        if lower := next((each for each in plans if each.survives_spike), None):
             flags = f"--gpu-memory-utilization {lower.deployment.utilization}"
             yield Lever("lower reserved fraction", flags, lower, "a smaller pool")
-    elif now < _HIGHEST_ADVISED_PERCENT:
-        flags = f"--gpu-memory-utilization {_HIGHEST_ADVISED_PERCENT / 100}"
-        yield Lever("higher reserved fraction", flags, at(_HIGHEST_ADVISED_PERCENT), "less room for spikes")
+
+
+def _higher_fraction(plan: Plan) -> Iterator[Lever]:
+    if plan.survives_spike and plan.deployment.utilization < _HIGHEST_ADVISED_FRACTION:
+        higher = Plan(replace(plan.deployment, gpu_memory_utilization=_HIGHEST_ADVISED_FRACTION))
+        flags = f"--gpu-memory-utilization {_HIGHEST_ADVISED_FRACTION}"
+        yield Lever("higher reserved fraction", flags, higher, "less room for spikes")
 
 
 def _more_gpus(plan: Plan) -> Iterator[Lever]:

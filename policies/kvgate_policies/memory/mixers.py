@@ -76,7 +76,7 @@ def _mamba(fields: Fields) -> Layer:
     hidden, state_size = fields.count("hidden_size"), fields.count("state_size")
     inner = fields.count("mamba_d_ssm", default=int(hidden * fields.number("expand", 2)))
     if groups := fields.count("n_groups", "mamba_n_groups", default=0):  # Mamba-2
-        heads = fields.count("mamba_num_heads", "mamba_n_heads", "num_heads")
+        heads = fields.count("num_heads", "mamba_n_heads", "mamba_num_heads")
         inner = heads * fields.count("mamba_head_dim", default=inner // heads)
         conv_width = inner + 2 * groups * state_size
         params = hidden * (2 * inner + conv_width + heads)

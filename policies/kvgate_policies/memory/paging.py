@@ -58,6 +58,11 @@ class Paging:
             for cache, count in layers.items()
         ]
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether a sequence costs in proportion to its length."""
+        return all(isinstance(k.cache, AttentionCache) and not k.cache.window_tokens for k in self._kinds)
+
     def block_bytes(self, stage: range) -> float:
         """What one block of the pool takes on a GPU of this stage."""
         layers = self._count_caches(stage)
@@ -106,4 +111,6 @@ class Paging:
     def _tokens_in_page(self, own_bytes: float, widest_bytes: float) -> int:
         """A narrower layer fits more tokens into the common page, or is padded if it does not divide it."""
         page_bytes = self.block_tokens * widest_bytes
-        return round(page_bytes / own_bytes) if page_bytes and not page_bytes % own_bytes else self.block_tokens
+        return (
+            round(page_bytes / own_bytes) if page_bytes and not page_bytes % own_bytes else self.block_tokens
+        )

@@ -1,5 +1,6 @@
 """The answer: how each GPU is divided, what the pool holds, and whether that serves the load."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
@@ -9,6 +10,8 @@ from kvgate_policies.memory.paging import Paging
 from kvgate_policies.memory.spike import largest_safe_prompt, spike_bytes
 from kvgate_policies.memory.units import GIB
 from kvgate_policies.scratch import ScratchLimits
+
+_CONTEXT_STEP_TOKENS = 1024
 
 # What vLLM keeps free when it measures after warm-up: the larger of the two.
 _MARGIN_BYTES = GIB
@@ -65,6 +68,12 @@ class Plan:
     def sequences_at(self, context_tokens: int) -> float:
         return self.paging.sequences_in(self.blocks, context_tokens)
 
+    def longest_context(self, sequences: int) -> int:
+        """In steps of 1,024 tokens, up to the asked length; 0 if not even that fits."""
+        lengths = range(_CONTEXT_STEP_TOKENS, self.deployment.context_tokens + 1, _CONTEXT_STEP_TOKENS)
+        fitting = bisect_left(lengths, True, key=lambda tokens: self.sequences_at(tokens) < sequences)
+        return fitting * _CONTEXT_STEP_TOKENS
+
     @property
     def sequences(self) -> float:
         """How many of the asked length the pool holds."""
@@ -82,6 +91,12 @@ class Plan:
             "overhead": sum(gpu.overhead_bytes for gpu in stages),
         }
         return {term: size * deployment.tp for term, size in per_rank.items()}
+
+    @property
+    def usable_bytes(self) -> int:
+        """What the engine may take, over all GPUs."""
+        per_rank = sum(gpu.fixed_bytes + gpu.kv_cache_bytes - gpu.shortfall_bytes for gpu in self.stages)
+        return per_rank * self.deployment.tp
 
     @property
     def dominant_term(self) -> str:
@@ -149,6 +164,6 @@ def _budget(deployment: Deployment, stage: range) -> GpuBudget:
         activation_bytes=activations,
         overhead_bytes=overhead,
         kv_cache_bytes=max(0, left),
-        headroom_bytes=max(0, min(card_bytes - ceiling, card_bytes - ceiling + left)),
+        headroom_bytes=max(0, card_bytes - ceiling + min(0, left)),
         shortfall_bytes=max(0, -left),
     )

@@ -25,7 +25,13 @@ _USUAL_BITS = {
 }
 _CONTAINERS = ("compressed-tensors", "modelopt", "quark")
 _EXPERTS_ONLY = ("mxfp4", "experts_int8")
-_SKIP_LISTS = ("ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert", "llm_int8_skip_modules")
+_SKIP_LISTS = (
+    "ignore",
+    "ignored_layers",
+    "exclude_modules",
+    "modules_to_not_convert",
+    "llm_int8_skip_modules",
+)
 _OTHER_TOWERS = re.compile(r"vis(ion|ual)|audio|mtp")
 
 # One module stands for its role in a layer: checkpoints spare a block's projections together.
@@ -134,7 +140,9 @@ def _method_bits(stated: Fields) -> float:
         return 8
     if method in _USUAL_BITS and method not in _CONTAINERS:
         return _USUAL_BITS[method]
-    raise PlanError(f"the checkpoint's quantization {method!r:.60} does not say its width: give --weight-bits")
+    raise PlanError(
+        f"the checkpoint's quantization {method!r:.60} does not say its width: give --weight-bits"
+    )
 
 
 def _places(patterns: Iterable[str], layers: int) -> set[Place]:

@@ -89,6 +89,7 @@ class Shape:
     """Vision and audio towers."""
     rotary_values: int = 0
     """The table of sines and cosines, which the engine counts among the weights."""
+    vocab_is_known: bool = True
     notes: tuple[str, ...] = ()
     """Every guess that went into it."""
 
@@ -159,4 +160,12 @@ def bare_shape(
     ]
     note = f"Guessed, for activations, sharding and timing only: {', '.join(guesses)}."
     layer = Layer((Matrix(Role.MLP, params / depth),), (cache,), all_reduces=2)
-    return Shape((layer,) * depth, hidden, vocab, heads, hidden * 7 // 2, notes=(note,) if guesses else ())
+    return Shape(
+        (layer,) * depth,
+        hidden,
+        vocab,
+        heads,
+        mlp_width=hidden * 7 // 2,
+        vocab_is_known=vocab_size is not None,
+        notes=(note,) if guesses else (),
+    )

@@ -69,11 +69,12 @@ class LinkTimes:
 
 
 def interconnect(deployment: Deployment) -> list[LinkTimes]:
-    """A decode step at the asked concurrency and a full prefill step, over each kind of link."""
+    """A decode step at the asked concurrency and a full prefill step, over each link the card can use."""
     if deployment.tp == 1:
         return []
-    nvlink = Link("NVLink", (deployment.card.nvlink_gb_per_s or 300) * _SHARE_OF_PEAK_BANDWIDTH, 1e-6)
-    links = (nvlink, Link("PCIe", 20, 5e-6), Link("InfiniBand", 40, 8e-6))
+    links = [Link("PCIe", 20, 5e-6), Link("InfiniBand", 40, 8e-6)]
+    if nvlink_gb_per_s := deployment.card.nvlink_gb_per_s:
+        links.insert(0, Link("NVLink", nvlink_gb_per_s * _SHARE_OF_PEAK_BANDWIDTH, 1e-6))
     batch = min(deployment.concurrency, deployment.max_sequences)
     return [
         LinkTimes(link, _step(deployment, link, batch), _step(deployment, link, deployment.step_tokens))
