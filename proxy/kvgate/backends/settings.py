@@ -80,6 +80,10 @@ class BackendSettings(Struct, frozen=True, forbid_unknown_fields=True):
         """The server's root, and the backend's name. People paste the SDK's `/v1` form too."""
         return self.url.rstrip("/").removesuffix("/v1")
 
+    @property
+    def authorization(self) -> str | None:
+        return f"Bearer {self.api_key}" if self.api_key else None
+
     def __repr__(self) -> str:
         return f"BackendSettings(url={self.url!r})"
 

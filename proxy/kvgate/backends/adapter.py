@@ -1,0 +1,164 @@
+"""The little that the gate needs of an engine. The defaults suit any OpenAI-compatible server."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar
+
+from msgspec import Meta, Struct
+
+from kvgate.backends.control import BackendError, Control, Reply
+from kvgate.backends.settings import EngineKind, EngineSettings
+from kvgate_policies.pool import Pool, Reading
+from kvgate_policies.scratch import ScratchLimits
+from kvgate_policies.ticket import Priority
+
+STEERING_HEADERS = frozenset({"x-data-parallel-rank", "x-vllm-priority"})
+"""Request headers that the gate sets itself, so a client's own must not pass."""
+
+Card = dict[str, Any]
+"""One entry of `/v1/models`, kept whole so that it can be served again."""
+
+_TOKENIZE_TIMEOUT_S = 60.0
+
+
+class PoolUnknownError(BackendError):
+    """The engine answers, but does not state its pool."""
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """What holds from an engine's start to its end."""
+
+    kind: EngineKind
+    pools: Mapping[int, Pool]
+    """By data-parallel rank."""
+    cards: Sequence[Card] = ()
+    """Empty while the backend wants a key and the gate has none."""
+    version: str | None = None
+    model_path: str | None = None
+    """The hub id or folder that the engine loaded."""
+    scratch: ScratchLimits = field(default_factory=ScratchLimits)
+    """How this engine spends memory outside the pool. The headroom is not its to tell."""
+    chunked_prefill: bool = True
+    cache_config: Mapping[str, str] = field(default_factory=dict)
+    """The engine's own words for its cache settings, such as `gpu_memory_utilization`."""
+
+    @property
+    def models(self) -> frozenset[str]:
+        return frozenset().union(*(pool.models for pool in self.pools.values()))
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    readings: Mapping[int, Reading]
+    """By data-parallel rank."""
+    started_s: float | None = None
+
+    def restarted_since(self, earlier: "Load") -> bool:
+        if self.started_s and earlier.started_s and self.started_s != earlier.started_s:
+            return True
+        return any(_fell(earlier.readings.get(rank), reading) for rank, reading in self.readings.items())
+
+
+def _fell(before: Reading | None, after: Reading) -> bool:
+    if before is None:
+        return False
+    pairs = (before.generated_tokens, after.generated_tokens), (before.prompt_tokens, after.prompt_tokens)
+    return any(old is not None and new is not None and new < old for old, new in pairs)
+
+
+class _ModelList(Struct):
+    data: Annotated[list[Card], Meta(max_length=10_000)]
+
+
+class Adapter(ABC):
+    kind: ClassVar[EngineKind]
+    health_interval_s: ClassVar[float] = 1.0
+
+    def __init__(self, control: Control, engine: EngineSettings) -> None:
+        self.control = control
+        self.engine = engine
+
+    @abstractmethod
+    async def discover(self) -> Facts:
+        """Measure the engine, or raise a `BackendError` that says why not and which key to set."""
+
+    @abstractmethod
+    async def read_load(self) -> Load | None:
+        """None if this kind of engine never tells."""
+
+    def headers(self, facts: Facts, rank: int, priority: Priority) -> dict[str, str]:
+        """What to add to a request so that it runs on this rank, at this priority."""
+        return {}
+
+    async def model_cards(self) -> list[Card]:
+        listed = (await self.control.get("/v1/models")).decoded(_ModelList).data
+        if cards := [card for card in listed if isinstance(card.get("id"), str)]:
+            return cards
+        raise BackendError("/v1/models lists no model")
+
+    async def tokenize(self, body: bytes, authorization: str | None) -> Reply:
+        return await self.control.call_as(authorization, "/tokenize", body, _TOKENIZE_TIMEOUT_S)
+
+    async def try_one_token(self, model: str, timeout_s: float) -> int:
+        """Give the engine the least work that it will take, and return the status of its reply."""
+        completion = {"model": model, "prompt": "Hi", "max_tokens": 1}
+        reply = await self.control.post("/v1/completions", completion, timeout_s)
+        if 400 <= reply.status < 500:
+            reply = await self.control.post("/v1/embeddings", {"model": model, "input": "Hi"}, timeout_s)
+        return reply.status
+
+    def pool(
+        self,
+        *,
+        models: frozenset[str],
+        tokens: int | None,
+        block_tokens: int | None,
+        context_tokens: int | None,
+        why_no_pool: str,
+        **more: Any,
+    ) -> Pool:
+        """A pool from what was discovered, and from the operator's figures where there are any."""
+        engine = self.engine
+        tokens = engine.pool_tokens or tokens
+        block_tokens = engine.block_tokens or block_tokens or 16
+        context_tokens = engine.context_tokens or context_tokens
+        if not tokens or tokens < block_tokens:
+            raise PoolUnknownError(f"cannot read the KV pool: {why_no_pool}. Set engine.pool_tokens by hand")
+        if not context_tokens:
+            raise BackendError("cannot read the context limit. Set engine.context_tokens by hand")
+        stated = {"max_sequences": engine.max_num_seqs, "step_tokens": engine.max_num_batched_tokens}
+        more |= {name: value for name, value in stated.items() if value is not None}
+        return Pool(models, tokens // block_tokens, block_tokens, context_tokens, **more)
+
+
+async def accepts_key(control: Control, authorization: str | None) -> bool:
+    """Every engine guards its model list with the key that guards generation."""
+    reply = await control.call_as(authorization, "/v1/models")
+    if reply.status in (401, 403):
+        return False
+    reply.checked()
+    return True
+
+
+def names_on(cards: Sequence[Card]) -> frozenset[str]:
+    return frozenset(card["id"] for card in cards)
+
+
+def context_on(cards: Sequence[Card]) -> int | None:
+    """Adapters' cards leave it out."""
+    return next((limit for card in cards if (limit := positive(card.get("max_model_len")))), None)
+
+
+def model_path_on(cards: Sequence[Card]) -> str | None:
+    base = next((card for card in cards if not card.get("parent")), {})
+    path = base.get("root") or base.get("id")
+    return path if isinstance(path, str) else None
+
+
+def positive(value: object) -> int | None:
+    """A count from a reply or a label, where a missing one may be null, "None" or -1."""
+    if isinstance(value, str) and value.isdecimal() and len(value) < 16:
+        value = int(value)
+    return value if type(value) is int and 0 < value < 1 << 53 else None

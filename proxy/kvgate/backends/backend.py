@@ -1,0 +1,158 @@
+"""One backend, as a request's handler sees it."""
+
+from collections.abc import Awaitable, Callable, Hashable, KeysView
+from enum import Enum, auto
+from ssl import SSLContext
+from time import monotonic
+
+import aiohttp
+
+from kvgate.backends.adapter import Facts, accepts_key
+from kvgate.backends.control import BackendError, Control
+from kvgate.backends.monitor import Monitor
+from kvgate.backends.settings import BackendSettings, EngineSettings
+from kvgate.backends.standing import Audience, Standing
+from kvgate.backends.status import BackendStatus, ScratchStatus, State
+from kvgate_policies.scratch import has_spike
+from kvgate_policies.ticket import Outcome, Priority, Ticket
+
+_UNAVAILABLE_IN_A_ROW = 3
+_NOT_MEASURED = ScratchStatus(None, "the engine has not been measured yet", None, None, ())
+
+
+class Fault(Enum):
+    """What a handler saw go wrong."""
+
+    REFUSED = auto()
+    """No connection could be made, and not for want of the gate's own sockets."""
+    BROKEN = auto()
+    UNAVAILABLE = auto()
+    """A 503."""
+    ENGINE_ERROR = auto()
+    """A 500, or an error event in a stream."""
+
+
+class KeyLoan:
+    """The client key that a backend last accepted, for reading backends that the gate has no key to."""
+
+    def __init__(self, put_to_use: Callable[[], Awaitable[None]]) -> None:
+        self.authorization: str | None = None
+        self._put_to_use = put_to_use
+
+    async def offer(self, authorization: str) -> None:
+        self.authorization = authorization
+        await self._put_to_use()
+
+
+class Backend:
+    def __init__(
+        self,
+        settings: BackendSettings,
+        tls: SSLContext | None,
+        engine: EngineSettings,
+        *,
+        session: aiohttp.ClientSession,
+        audience: Audience,
+        loan: KeyLoan,
+        hung: Callable[["Backend"], None],
+    ) -> None:
+        self.name = settings.base_url
+        self.settings = settings
+        self._loan = loan
+        self._control = Control(session, self.name, tls)
+        self.standing = Standing(self.name, audience)
+        self.monitor = Monitor(
+            self.standing,
+            session,
+            self._control,
+            engine,
+            keys=lambda: (self.settings.authorization, loan.authorization),
+            hung=lambda: hung(self),
+        )
+        self._unavailable_in_a_row = 0
+
+    @property
+    def engine(self) -> EngineSettings:
+        return self.monitor.engine
+
+    @property
+    def ssl(self) -> SSLContext | None:
+        """None stands for the system's authorities."""
+        return self._control.tls
+
+    @property
+    def up(self) -> bool:
+        return self.standing.state is State.UP
+
+    @property
+    def wants_key(self) -> bool | None:
+        """None until it has been reached."""
+        return self.monitor.wants_key
+
+    @property
+    def facts(self) -> Facts | None:
+        return self.standing.facts
+
+    @property
+    def in_flight(self) -> KeysView[Ticket]:
+        return self.standing.flights.tickets
+
+    def headers(self, rank: int, priority: Priority) -> dict[str, str]:
+        adapter, facts = self.monitor.adapter, self.facts
+        return adapter.headers(facts, rank, priority) if adapter and facts else {}
+
+    async def accepts(self, authorization: str | None) -> bool:
+        """Ask about a client's key. A good one also measures the backends that were waiting for one."""
+        accepted = await accepts_key(self._control, authorization)
+        if accepted and authorization and self.wants_key is not False:
+            await self._loan.offer(authorization)
+        return accepted
+
+    async def tokenize(self, body: bytes, authorization: str | None) -> tuple[int, bytes]:
+        """The status and body of the engine's reply. A `BackendError` means that none came."""
+        if self.monitor.adapter is None:
+            raise BackendError("the backend has not been measured yet")
+        reply = await self.monitor.adapter.tokenize(body, authorization)
+        return reply.status, reply.body
+
+    def sent(self, ticket: Ticket, fingerprint: Hashable) -> None:
+        self.standing.flights.add(ticket, fingerprint, monotonic())
+        if self.monitor.guard is not None and has_spike(ticket.price):
+            self.monitor.guard.note_spikes()
+
+    def ended(self, ticket: Ticket, outcome: Outcome) -> None:
+        """`FAILED` is for the engine's failures, not its refusals. Harmless to repeat."""
+        if outcome is Outcome.COMPLETED:
+            self._unavailable_in_a_row = 0
+        self.standing.flights.end(ticket, outcome, monotonic())
+
+    def report(self, fault: Fault) -> None:
+        if fault is Fault.REFUSED and self.up:
+            self.standing.close(State.DOWN, "a request could not connect")
+        elif fault is Fault.ENGINE_ERROR:
+            self.standing.note_engine_error()
+        elif fault is Fault.UNAVAILABLE:
+            self._unavailable_in_a_row += 1
+        self.monitor.raise_alarm(must_prove=self._unavailable_in_a_row >= _UNAVAILABLE_IN_A_ROW)
+
+    def reconfigure(self, settings: BackendSettings, tls: SSLContext | None, engine: EngineSettings) -> None:
+        self._control.tls = tls
+        if (settings, engine) != (self.settings, self.engine):
+            self.settings = settings
+            self.monitor.reconfigure(engine)
+
+    def status(self) -> BackendStatus:
+        standing, monitor, facts = self.standing, self.monitor, self.facts
+        return BackendStatus(
+            name=self.name,
+            state=standing.state,
+            reason=standing.reason,
+            kind=facts.kind if facts else None,
+            version=facts.version if facts else None,
+            models=sorted(facts.models) if facts else [],
+            scrape_age_s=None if monitor.fresh_s is None else monotonic() - monitor.fresh_s,
+            scrape_problem=monitor.scrape_problem,
+            readings=monitor.load.readings if monitor.load else {},
+            restarts=standing.restarts,
+            scratch=monitor.guard.status() if monitor.guard else _NOT_MEASURED,
+        )

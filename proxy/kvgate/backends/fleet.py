@@ -1,0 +1,125 @@
+"""All the backends, each with its monitor, feeding one scheduler."""
+
+import asyncio
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from time import monotonic
+from typing import Self
+
+from kvgate.backends.adapter import Card
+from kvgate.backends.backend import Backend, KeyLoan
+from kvgate.backends.control import new_session, trust
+from kvgate.backends.monitor import IDLE_INTERVAL_S
+from kvgate.backends.settings import BackendSettings, EngineSettings
+from kvgate.backends.standing import Audience
+from kvgate.backends.status import BackendStatus, State
+from kvgate_policies.quarantine import Attempt, Quarantine
+from kvgate_policies.scheduler import Scheduler
+from kvgate_policies.ticket import Refusal, Ticket
+
+_REFRESH_INTERVAL_S = 1.0
+_REFRESH_WAIT_S = 3.0
+
+
+class Fleet:
+    """Use it in `async with`. `changed` follows every event that it gives the scheduler."""
+
+    def __init__(
+        self, scheduler: Scheduler, *, changed: Callable[[], None], hung: Callable[[Backend], None]
+    ) -> None:
+        self.backends: dict[str, Backend] = {}
+        """By `PoolId.backend`. One that was removed stays until its last request has ended."""
+        self._quarantine = Quarantine()
+        self._audience = Audience(scheduler, self._quarantine, changed)
+        self._hung = hung
+        self._loan = KeyLoan(self._use_lent_key)
+        self._retirements: dict[str, asyncio.Task[None]] = {}
+        self._monitors: dict[str, asyncio.Task[None]] = {}
+        self._refreshed_s = -math.inf
+
+    async def __aenter__(self) -> Self:
+        self._session = new_session()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        tasks = [*self._retirements.values(), *self._monitors.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._session.close()
+
+    async def configure(self, backends: Sequence[BackendSettings], engine: EngineSettings) -> None:
+        """Start or reload, without waiting for any backend. A bad CA file is a `ValueError` and no change."""
+        wanted = {settings.base_url: (settings, trust(settings.ca_file)) for settings in backends}
+        for name in self.backends.keys() - wanted.keys() - self._retirements.keys():
+            self.backends[name].standing.remove()
+            self._retirements[name] = asyncio.create_task(self._retire(self.backends[name]))
+        for name, (settings, tls) in wanted.items():
+            its_engine = engine.overridden_by(settings.engine)
+            if retirement := self._retirements.pop(name, None):
+                retirement.cancel()
+                self.backends[name].standing.reinstate()
+            if name in self.backends:
+                self.backends[name].reconfigure(settings, tls, its_engine)
+                continue
+            backend = self.backends[name] = Backend(
+                settings,
+                tls,
+                its_engine,
+                session=self._session,
+                audience=self._audience,
+                loan=self._loan,
+                hung=self._hung,
+            )
+            self._monitors[name] = asyncio.create_task(backend.monitor.run())
+
+    @property
+    def ready(self) -> bool:
+        """A backend that waits for a client's key counts, or a load balancer would never send one."""
+        return any(b.standing.state in (State.UP, State.NEEDS_KEY) for b in self.backends.values())
+
+    def serving(self, model: str) -> list[Backend]:
+        """Those last known to serve a model, the ones that are up first."""
+        found = (backend for backend in self._configured() if backend.facts and model in backend.facts.models)
+        return sorted(found, key=lambda backend: not backend.up)
+
+    def model_cards(self) -> list[Card]:
+        cards: dict[str, Card] = {}
+        for backend in sorted(self._configured(), key=lambda backend: not backend.up):
+            for card in backend.facts.cards if backend.facts else ():
+                cards.setdefault(card["id"], card)
+        return list(cards.values())
+
+    async def refresh_models(self) -> None:
+        """Look for adapters loaded a moment ago. Unknown names cannot make it happen often."""
+        if monotonic() - self._refreshed_s >= _REFRESH_INTERVAL_S:
+            self._refreshed_s = monotonic()
+            await self._refresh(backend for backend in self._configured() if backend.up)
+
+    def held_back(self, ticket: Ticket, fingerprint: Hashable) -> Refusal | None:
+        """Ask before queueing and again before sending: a retry may queue before a death is noticed."""
+        return self._quarantine.refusal(Attempt.of(ticket.model, fingerprint, ticket.price), monotonic())
+
+    def quarantined(self) -> int:
+        return len(self._quarantine.culprits(monotonic()))
+
+    def status(self) -> list[BackendStatus]:
+        return [backend.status() for backend in self.backends.values()]
+
+    def _configured(self) -> list[Backend]:
+        return [backend for name, backend in self.backends.items() if name not in self._retirements]
+
+    async def _use_lent_key(self) -> None:
+        await self._refresh(b for b in self._configured() if b.monitor.lacks_key or b.wants_key is None)
+
+    async def _refresh(self, backends: Iterable[Backend]) -> None:
+        if refreshes := [backend.monitor.refresh() for backend in backends]:
+            await asyncio.wait(refreshes, timeout=_REFRESH_WAIT_S)
+
+    async def _retire(self, backend: Backend) -> None:
+        while backend.in_flight or backend.standing.is_busy:  # noqa: ASYNC110 - the scheduler has no event for it
+            await asyncio.sleep(IDLE_INTERVAL_S)
+        del self.backends[backend.name], self._retirements[backend.name]
+        monitor = self._monitors.pop(backend.name)
+        monitor.cancel()
+        await asyncio.wait([monitor])

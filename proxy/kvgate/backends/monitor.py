@@ -1,0 +1,317 @@
+"""Watches one backend: measures it, reads its load, and notices its death, hang or restart.
+
+Only the engine's own word or a refused connection takes a backend out of service. Broken or stale
+metrics never do, and standing still does only once a one-token request has gone unanswered too.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Callable
+from time import monotonic
+
+import aiohttp
+
+from kvgate.backends.adapter import Adapter, Facts, Load, PoolUnknownError, accepts_key, names_on
+from kvgate.backends.control import BackendError, Control, SlowError, UnreachableError
+from kvgate.backends.discovery import adapter_for
+from kvgate.backends.guard import ScratchGuard, gpu_source
+from kvgate.backends.pulse import Pulse
+from kvgate.backends.settings import EngineSettings
+from kvgate.backends.standing import Standing
+from kvgate.backends.status import State
+
+logger = logging.getLogger(__name__)
+
+BUSY_INTERVAL_S = 0.25
+IDLE_INTERVAL_S = 1.0
+_LEAST_INTERVAL_S = 0.02  # a storm of failed requests must not become a storm of health checks
+_MODELS_INTERVAL_S = 15.0
+_LONGEST_PROBE_S = 10.0
+_SILENT_CHECKS = 2
+
+
+class Monitor:
+    def __init__(
+        self,
+        standing: Standing,
+        session: aiohttp.ClientSession,
+        control: Control,
+        engine: EngineSettings,
+        keys: Callable[[], tuple[str | None, str | None]],
+        hung: Callable[[], None],
+    ) -> None:
+        """`keys` gives the backend's own key, and one borrowed from a client."""
+        self.engine = engine
+        self.adapter: Adapter | None = None
+        self.guard: ScratchGuard | None = None
+        self.load: Load | None = None
+        self.fresh_s: float | None = None
+        self.scrape_problem: str | None = None
+        self.wants_key: bool | None = None
+        self.lacks_key = False
+        self._standing = standing
+        self._session = session
+        self._control = control
+        self._keys = keys
+        self._hung = hung
+        self._pulse = Pulse(monotonic())
+        self._next_look: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._alarm = asyncio.Event()
+        self._guard_task: asyncio.Task[None] | None = None
+        self._must_measure = True
+        self._must_prove = False
+        self._restarted = False
+        self._silent_checks = 0
+        self._health_due_s = self._models_due_s = -math.inf
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self._alarm.clear()
+                this_look, self._next_look = self._next_look, asyncio.get_running_loop().create_future()
+                await self._look()
+                this_look.set_result(None)
+                await asyncio.sleep(_LEAST_INTERVAL_S)
+                await self._rest()
+        finally:
+            await self._stop_guard()
+
+    def raise_alarm(self, *, must_prove: bool = False) -> None:
+        """Check its health now. With `must_prove`, it has to generate a token to stay in service."""
+        self._health_due_s = -math.inf
+        self._must_prove |= must_prove
+        self._alarm.set()
+
+    def reconfigure(self, engine: EngineSettings) -> None:
+        self.engine = engine
+        self._must_measure = True
+        self._alarm.set()
+
+    def refresh(self) -> asyncio.Future[None]:
+        """Read the model list soon, with a borrowed key if there is a new one. The future is shared."""
+        self._models_due_s = -math.inf
+        self._must_measure |= self.lacks_key
+        self._alarm.set()
+        return self._next_look
+
+    async def _look(self) -> None:
+        try:
+            await self._check_or_close()
+            await self._watch_for_hang()
+        except Exception:
+            logger.exception("Checking %s failed, and will be tried again", self._standing.name)
+
+    async def _rest(self) -> None:
+        """In short naps, so that an idle backend which gets work is read soon after."""
+        for _ in range(round(IDLE_INTERVAL_S / BUSY_INTERVAL_S)):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(BUSY_INTERVAL_S - _LEAST_INTERVAL_S):
+                    await self._alarm.wait()
+                    return
+            if self._standing.state is State.UP and (self._standing.is_busy or self._shows_load()):
+                return
+
+    async def _check_or_close(self) -> None:
+        standing = self._standing
+        try:
+            if standing.state is State.UP:
+                await self._check()
+            elif standing.state is not State.REMOVED:
+                await self._check_health()
+                await self._measure()
+        except BackendError as error:
+            if error.is_key_refusal:
+                standing.close(
+                    State.NEEDS_KEY, "it wants a key: waiting for a client's, or for its `api_key`"
+                )
+            elif not (standing.state is State.HUNG and isinstance(error, SlowError)):
+                standing.close(State.DOWN, str(error))
+
+    async def _check(self) -> None:
+        """Raises only for what should take a backend that is up out of service."""
+        assert self.adapter is not None
+        try:
+            if monotonic() >= self._health_due_s:
+                await self._check_health()
+            if self._must_prove:
+                await self._prove()
+            await self._scrape(self.adapter)
+            if monotonic() >= self._models_due_s:
+                await self._check_models(self.adapter)
+        except SlowError:
+            if self._silent_checks >= _SILENT_CHECKS and self._pulse.still_s(monotonic()) > _LONGEST_PROBE_S:
+                raise
+            return
+        except BackendError as error:
+            if isinstance(error, UnreachableError) or (error.status or 0) >= 500:
+                raise
+            return
+        if self._restarted or self._must_measure:
+            await self._measure_again()
+
+    async def _check_health(self) -> None:
+        self._silent_checks += 1
+        self._health_due_s = monotonic() + (self.adapter.health_interval_s if self.adapter else 0)
+        reply = await self._control.get("/health")
+        self._silent_checks = 0
+        if reply.status >= 500:  # not every server has the route
+            reply.checked()
+
+    async def _check_models(self, adapter: Adapter) -> None:
+        self._models_due_s = monotonic() + _MODELS_INTERVAL_S
+        facts = self._standing.facts
+        try:
+            changed = facts is None or names_on(await adapter.model_cards()) != facts.models
+        except BackendError as error:
+            changed = error.is_key_refusal
+        self._must_measure |= changed or self.lacks_key
+
+    async def _prove(self) -> None:
+        status = await self._try_one_token()
+        if status >= 500:
+            raise BackendError(f"it answers requests with {status}", status)
+        self._must_prove = False
+
+    async def _try_one_token(self) -> int:
+        facts = self._standing.facts
+        assert self.adapter is not None
+        assert facts is not None
+        model = facts.cards[0]["id"] if facts.cards else min(facts.models)
+        return await self.adapter.try_one_token(model, min(self.engine.hang_s, _LONGEST_PROBE_S))
+
+    async def _scrape(self, adapter: Adapter) -> None:
+        try:
+            load = await adapter.read_load()
+        except UnreachableError:
+            raise
+        except BackendError as error:
+            self._note_scrape_problem(str(error))
+            self._must_measure |= error.is_key_refusal and not self.lacks_key
+            return
+        if load is None:
+            return
+        self._restarted |= self.load is not None and load.restarted_since(self.load)
+        self.load = load
+        fresh = self._pulse.fresh(
+            load.readings, monotonic(), gate_has_work=bool(self._standing.flights.tickets)
+        )
+        self._note_scrape_problem(None)
+        if fresh:
+            self.fresh_s = monotonic()
+            if self._standing.state is State.UP and not self._restarted:
+                self._standing.observe(fresh)
+
+    def _note_scrape_problem(self, problem: str | None) -> None:
+        if problem and not self.scrape_problem:
+            logger.warning("%s is admitted to by the ledger alone: %s", self._standing.name, problem)
+        self.scrape_problem = problem
+
+    async def _measure_again(self) -> None:
+        try:
+            await self._measure()
+        except BackendError as error:
+            if self._restarted or isinstance(error, UnreachableError):
+                raise
+            self._must_measure = False
+            self._models_due_s = monotonic() + _MODELS_INTERVAL_S
+            logger.warning("%s keeps its last measurements: %s", self._standing.name, error)
+
+    async def _measure(self) -> None:
+        standing, engine = self._standing, self.engine
+        await self._find_key()
+        adapter = await adapter_for(self._control, engine)
+        await self._scrape(adapter)
+        facts = await self._discover(adapter)
+        self.adapter = adapter
+        if self._must_prove and not self._restarted and standing.facts is not None:
+            await self._prove()
+        guard = await self._guard_for(facts)
+        if standing.state is State.REMOVED:
+            return
+        standing.open(facts, guard.limits, restarted=self._restarted)
+        self._must_measure = engine is not self.engine
+        self._restarted = self._must_prove = False
+        self._models_due_s = monotonic() + _MODELS_INTERVAL_S
+        self._pulse.vouch(monotonic())
+        if self.load is not None and self.scrape_problem is None:
+            standing.observe(self.load.readings)
+
+    async def _discover(self, adapter: Adapter) -> Facts:
+        try:
+            return await adapter.discover()
+        except PoolUnknownError:
+            # Broken metrics must not keep out a backend whose pool was known and that has not restarted.
+            if self._standing.facts is None or self._restarted or self.scrape_problem is None:
+                raise
+            return self._standing.facts
+
+    async def _find_key(self) -> None:
+        own, borrowed = self._keys()
+        self.wants_key = not await accepts_key(self._control, None)
+        for key in dict.fromkeys(filter(None, (own, self._control.authorization, borrowed))):
+            if not self.wants_key or await accepts_key(self._control, key):
+                self._control.authorization, self.lacks_key = key if self.wants_key else own, False
+                return
+            if key == own and not self.lacks_key:
+                logger.warning("%s refuses its `api_key`", self._standing.name)
+        self._control.authorization, self.lacks_key = None, self.wants_key
+
+    async def _guard_for(self, facts: Facts) -> ScratchGuard:
+        guard, engine = self.guard, self.engine
+        same_gpus = guard and (guard.engine.gpus, guard.engine.dcgm_url) == (engine.gpus, engine.dcgm_url)
+        same_model = guard and (guard.engine.model_config or guard.facts.model_path) == (
+            engine.model_config or facts.model_path
+        )
+        if guard and same_gpus and same_model and not self._restarted:
+            guard.facts, guard.engine = facts, engine
+            guard.refresh()
+            return guard
+        await self._stop_guard()
+        source = gpu_source(self._session, self._control.url, engine)
+        standing = self._standing
+        self.guard = guard = ScratchGuard(
+            facts, engine, source, standing.flights.tickets, standing.limit_scratch
+        )
+        self._guard_task = asyncio.create_task(guard.run())
+        await guard.first_look()
+        if unguarded := guard.status().unguarded:
+            logger.warning("%s: %s", standing.name, unguarded)
+        return guard
+
+    async def _stop_guard(self) -> None:
+        if self._guard_task is not None:
+            self._guard_task.cancel()
+            await asyncio.wait([self._guard_task])
+            self._guard_task = None
+
+    def _shows_load(self) -> bool:
+        if self.load is None or self.scrape_problem is not None:
+            return False
+        return any(reading.running or reading.waiting for reading in self.load.readings.values())
+
+    def _has_stalled(self) -> bool:
+        flights, now_s = self._standing.flights, monotonic()
+        # With no readings, a long answer that does not stream would look just like a hang.
+        can_tell = (self.load is not None and self.scrape_problem is None) or self._silent_checks > 0
+        watched = any(can_tell or ticket.events for ticket in flights.tickets)
+        has_work = watched or (
+            self._standing.state is State.UP and (self._shows_load() or self._silent_checks > 0)
+        )
+        self._pulse.note(flights.progress(), now_s, has_work=has_work)
+        return self._pulse.has_stalled(now_s, self.engine.hang_s, flights.longest_prefill_tokens())
+
+    async def _watch_for_hang(self) -> None:
+        if self._standing.state is State.HUNG or self.adapter is None or not self._has_stalled():
+            return
+        with contextlib.suppress(BackendError):
+            if await self._try_one_token() == 200:
+                self._pulse.vouch(monotonic())
+        with contextlib.suppress(BackendError):
+            await self._scrape(self.adapter)
+        if self._has_stalled() and not self._restarted:
+            still_s = self._pulse.still_s(monotonic())
+            self._must_prove = True
+            self._standing.close(State.HUNG, f"its work has stood still for {still_s:.0f} s")
+            self._hung()

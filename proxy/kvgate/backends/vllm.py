@@ -1,0 +1,164 @@
+"""vLLM, from 0.35 back to the metric names of V0."""
+
+import math
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from kvgate.backends.adapter import Adapter, Card, Facts, Load, context_on, model_path_on, names_on, positive
+from kvgate.backends.control import BackendError
+from kvgate.backends.exposition import Exposition
+from kvgate.backends.settings import EngineKind
+from kvgate_policies.pool import Pool, Reading
+from kvgate_policies.scratch import VLLM_LOGITS, ScratchLimits, vllm_logits
+from kvgate_policies.ticket import Priority
+
+_RUNNING = "vllm:num_requests_running"
+
+
+class _Version(Struct):
+    version: str
+
+
+class _Limit(Struct):
+    max_model_len: int
+
+
+class VllmAdapter(Adapter):
+    kind = EngineKind.VLLM
+
+    async def discover(self) -> Facts:
+        reply = await self.control.get("/metrics")
+        page = Exposition(reply.body if reply.status == 200 else b"")
+        cards = await self._cards_if_allowed(page)
+        models = names_on(cards) or _labelled_models(page)
+        configs = page.samples("vllm:cache_config_info")
+        config = configs[0].labels if configs else {}
+        ranks = sorted({_rank(sample.labels) for sample in configs + page.samples(_RUNNING)}) or [0]
+        context_tokens = context_on(cards) or self.engine.context_tokens or await self._ask_context()
+        if reply.status != 200:
+            why_no_pool = f"/metrics answered {reply.status}"
+        elif not config:
+            why_no_pool = "/metrics has no vllm:cache_config_info, as when --disable-log-stats is on"
+        else:
+            why_no_pool = "vllm:cache_config_info has no num_gpu_blocks or block_size"
+        pool = self._pool(config, len(ranks), models, context_tokens, why_no_pool)
+        version = await self._version()
+        return Facts(
+            self.kind,
+            dict.fromkeys(ranks, pool),
+            cards,
+            version,
+            model_path=model_path_on(cards) or min(models),
+            scratch=ScratchLimits(logits=vllm_logits(version)),
+            cache_config=config,
+        )
+
+    async def read_load(self) -> Load:
+        page = Exposition((await self.control.get("/metrics")).checked())
+        usage = _by_rank(page, "vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc")
+        running = _counts(page, _RUNNING)
+        waiting = _counts(page, "vllm:num_requests_waiting")
+        preemptions = _counts(page, "vllm:num_preemptions_total")
+        generated = _counts(page, "vllm:generation_tokens_total")
+        prompt = _counts(page, "vllm:prompt_tokens_total")
+        hits = _counts(page, "vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total")
+        readings = {
+            rank: Reading(
+                share,
+                running[rank],
+                waiting.get(rank, 0),
+                preemptions.get(rank),
+                generated.get(rank),
+                prompt.get(rank),
+                hits.get(rank),
+            )
+            for rank, share in usage.items()
+            if share <= 1 and rank in running
+        }
+        if not readings:
+            raise BackendError("/metrics has no usable vllm:kv_cache_usage_perc and num_requests_running")
+        started = page.samples("process_start_time_seconds")
+        return Load(readings, started[0].value if started else None)
+
+    def headers(self, facts: Facts, rank: int, priority: Priority) -> dict[str, str]:
+        # Older versions answer 400 to a priority unless they schedule by it, which they do not reveal.
+        headers = {"X-Vllm-Priority": str(priority.value)} if _is_current(facts.version) else {}
+        if len(facts.pools) > 1:
+            headers["X-data-parallel-rank"] = str(rank)
+        return headers
+
+    def _pool(
+        self, config: Mapping[str, str], ranks: int, models: frozenset[str], context: int | None, why: str
+    ) -> Pool:
+        # Every engine's line repeats the sum over all of them.
+        blocks = (positive(config.get("num_gpu_blocks")) or 0) // ranks
+        block_tokens = positive(config.get("effective_attention_block_size"))
+        block_tokens = block_tokens or positive(config.get("block_size")) or 0
+        null_blocks = 1 if "engine" in config else 0  # V0 has neither the label nor the null block
+        typed_in = self.engine.pool_tokens or self.engine.block_tokens
+        return self.pool(
+            models=models,
+            tokens=(blocks - null_blocks) * block_tokens,
+            block_tokens=block_tokens,
+            context_tokens=context,
+            why_no_pool=why,
+            prefix_caching=config.get("enable_prefix_caching") == "True",
+            full_context_blocks=None if typed_in else _nonlinear_cost(config, blocks, block_tokens, context),
+        )
+
+    async def _cards_if_allowed(self, page: Exposition) -> list[Card]:
+        """`--api-key` leaves /metrics open, and that names the main model."""
+        try:
+            return await self.model_cards()
+        except BackendError as error:
+            if error.is_key_refusal and _labelled_models(page):
+                return []
+            raise
+
+    async def _ask_context(self) -> int | None:
+        """`/tokenize` needs no key either, and states the limit in each reply."""
+        reply = await self.control.post("/tokenize", {"prompt": "."})
+        return positive(reply.decoded(_Limit).max_model_len) if reply.status == 200 else None
+
+    async def _version(self) -> str | None:
+        reply = await self.control.get("/version")
+        try:
+            return reply.decoded(_Version).version[:64]
+        except BackendError:
+            return None
+
+
+def _nonlinear_cost(
+    config: Mapping[str, str], blocks: int, block_tokens: int, context: int | None
+) -> int | None:
+    """The blocks of one full-context sequence over all cache groups, unless that is just its length."""
+    try:
+        concurrency = float(config.get("kv_cache_max_concurrency", "None"))
+    except ValueError:
+        return None
+    if not (context and blocks and block_tokens and 1e-9 < concurrency < math.inf):
+        return None
+    needed, linear = round(blocks / concurrency), math.ceil(context / block_tokens)
+    # The concurrency is the first engine's, and its peers' pools may differ from it by a little.
+    return needed if needed and abs(needed - linear) > max(1, 0.02 * linear) else None
+
+
+def _is_current(version: str | None) -> bool:
+    return vllm_logits(version) is VLLM_LOGITS
+
+
+def _labelled_models(page: Exposition) -> frozenset[str]:
+    return frozenset(name for sample in page.samples(_RUNNING) if (name := sample.labels.get("model_name")))
+
+
+def _rank(labels: Mapping[str, str]) -> int:
+    return positive(labels.get("engine")) or 0
+
+
+def _by_rank(page: Exposition, *spellings: str) -> dict[int, float]:
+    return {_rank(sample.labels): sample.value for sample in page.samples(*spellings)}
+
+
+def _counts(page: Exposition, *spellings: str) -> dict[int, int]:
+    return {rank: int(value) for rank, value in _by_rank(page, *spellings).items()}
