@@ -1,72 +1,325 @@
-"""Events in, decisions out. After any event, call `decide`; call it again at `wake_s`."""
+"""Events in, decisions out. After any event, call `decide`; call it again at `wake_s`.
 
+A ticket is in at most one place, and moves only so:
+
+    from      by                        to        decision
+    (new)     submit                    queue
+    queue     decide: there is room     engine    Warm for each slice, if any, then Start
+    queue     decide: it cannot wait    gone      Refuse
+    engine    requeue                   queue
+    either    release                   gone
+
+Check and reservation happen in one call, and an idle scheduler holds nothing.
+"""
+
+from collections import defaultdict
 from random import Random
 
+from kvgate_policies import refusals, reporting
+from kvgate_policies.appraisal import Appraiser, quote
+from kvgate_policies.books.engine import Engine
+from kvgate_policies.books.ledger import Lease, Stage
+from kvgate_policies.dispatch import Dispatch, Rests
+from kvgate_policies.learning.answers import AnswerLengths
+from kvgate_policies.partition import partition
 from kvgate_policies.pool import Pool, PoolId, Reading
 from kvgate_policies.price import Price
+from kvgate_policies.queue import Queue, Waiter
 from kvgate_policies.report import Report
-from kvgate_policies.scratch import ScratchLimits
-from kvgate_policies.settings import Settings
-from kvgate_policies.ticket import Decision, Outcome, Ticket, Usage
+from kvgate_policies.scratch import ScratchBudget, ScratchLimits
+from kvgate_policies.settings import Policy, Settings
+from kvgate_policies.ticket import Decision, Outcome, Reason, Refusal, Refuse, Start, Ticket, Usage, Wait
+
+_LONGEST_SLEEP_S = 1.0
+"""While anyone waits: readings go stale and big requests come of age with no event to say so."""
+_PATIENCE_SHARE = 0.9
+"""A refusal must reach the client before its own timeout does."""
 
 
 class Scheduler:
-    wake_s: float | None
-    """When `decide` is next due if no event comes first."""
-
-    def __init__(self, settings: Settings, rng: Random) -> None: ...
+    def __init__(self, settings: Settings, rng: Random) -> None:
+        self.wake_s: float | None = None
+        """When `decide` is next due if no event comes first."""
+        self._settings = settings
+        self._rng = rng
+        self._engines: dict[PoolId, Engine] = {}
+        self._serving: dict[str, list[Engine]] = {}
+        self._retired: set[PoolId] = set()
+        self._scratch: defaultdict[PoolId, ScratchBudget] = defaultdict(ScratchBudget)
+        self._queue = Queue()
+        self._running: dict[Ticket, tuple[Waiter, Engine]] = {}
+        self._lengths = AnswerLengths()
+        self._appraiser = Appraiser()
+        self._rests = Rests()
+        self._outbox: list[Decision] = []
+        self._arrivals_s = (float("-inf"), float("-inf"))
 
     def configure(self, settings: Settings) -> None:
         """Take new settings, keeping every request and all that was learned."""
+        self._settings = settings
+        for engine in self._engines.values():
+            engine.configure(settings)
+
+    # What the backends say
 
     def open_pool(self, pool_id: PoolId, pool: Pool, now_s: float) -> None:
         """A pool can serve: first seen, back from a fault, or measured again."""
+        self._retired.discard(pool_id)
+        if engine := self._engines.get(pool_id):
+            engine.open(pool)
+        else:
+            self._engines[pool_id] = Engine(pool_id, pool, self._settings, self._scratch[pool_id])
+        self._index_engines()
+        for waiter in [waiter for waiter in self._queue.waiters.values() if not waiter.tokens]:
+            self._queue.remove(waiter)
+            self._enter(waiter, now_s)
 
     def close_pool(self, pool_id: PoolId, now_s: float) -> None:
         """Start nothing more on a pool. Its requests keep their leases until released."""
+        if engine := self._engines.get(pool_id):
+            engine.is_open = False
+            self._index_engines()
 
     def remove_pool(self, pool_id: PoolId, now_s: float) -> None:
         """Close a pool for good, and forget it once its last request has gone."""
+        self.close_pool(pool_id, now_s)
+        self._retired.add(pool_id)
+        self._forget_retired()
 
     def limit_scratch(self, pool_id: PoolId, limits: ScratchLimits) -> None:
         """Say what memory there is outside the pool. It may come before `open_pool`."""
+        self._scratch[pool_id].limits = limits
 
     def observe(self, pool_id: PoolId, reading: Reading, now_s: float) -> None:
         """Correct the books by a fresh scrape."""
+        if engine := self._engines.get(pool_id):
+            engine.advance(now_s)
+            engine.observe(reading, now_s)
 
     def is_busy(self, pool_id: PoolId) -> bool:
         """Whether the pool has requests, and so is worth scraping often."""
+        return pool_id in self._engines and bool(self._engines[pool_id].ledger.leases)
+
+    # A request's life
 
     def has_ample_room(self, ticket: Ticket, now_s: float) -> bool:
         """Whether the ticket would start at once, so that an upper bound will do for its price."""
+        if self._queue:
+            return False
+        waiter = Waiter(ticket, self._lengths.table_for(ticket))
+        offers = self._dispatch(now_s).offers(waiter)
+        return bool(offers) and offers[0].is_ample(now_s)
 
     def partition(self, ticket: Ticket) -> list[range]:
         """The runs of its prompts to submit as separate tickets; one run if it needs no split."""
+        price, engines = ticket.price, self._engines_for(ticket)
+        if len(price.prompts) < 2 or not engines or self._settings.policy is Policy.OBSERVE:
+            return [range(len(price.prompts))]
+        engine = min(engines, key=lambda engine: engine.pool.tokens)
+        lease = Lease(ticket, engine.pool, self._lengths.table_for(ticket))
+        if self._settings.policy is Policy.STRICT:
+            return partition(price, engine, lease.answer_limit)
+        return partition(price, engine, int(lease.lengths.curve.mean(lease.answer_floor, lease.answer_limit)))
 
     def submit(self, ticket: Ticket, now_s: float) -> None:
         """Queue a ticket. It will get one `Start` or one `Refuse`, perhaps after some `Warm`s."""
+        self._arrivals_s = (self._arrivals_s[1], now_s)
+        waiter = Waiter(ticket, self._lengths.table_for(ticket))
+        self._enter(waiter, now_s)
+        self._appraiser.note_offered(waiter, now_s)
 
     def reprice(self, ticket: Ticket, price: Price, now_s: float) -> None:
         """Replace a bound by the exact count. Harmless after release."""
+        ticket.price = price
+        if waiter := self._queue.waiters.get(ticket):
+            self._queue.remove(waiter)
+            self._enter(Waiter(ticket, self._lengths.table_for(ticket)), now_s)
+        elif held := self._held(ticket, now_s):
+            engine, lease = held
+            lease.lengths = self._lengths.table_for(ticket)
+            engine.reprice(lease)
 
     def warmed(self, ticket: Ticket, now_s: float, *, ok: bool, cached_tokens: int | None = None) -> None:
         """The slice of a `Warm` has come back, with its cache hit if the engine told."""
+        if (held := self._held(ticket, now_s)) and held[1].stage is Stage.WARMING:
+            held[0].end_slice(held[1], now_s, ok=ok, cached_tokens=cached_tokens)
 
     def first_token(self, ticket: Ticket, now_s: float) -> None:
         """A stream's prefill has ended. From here on, the relay adds to `ticket.events`."""
+        if (held := self._held(ticket, now_s)) and held[1].stage is Stage.PREFILLING:
+            held[0].first_token(held[1], now_s)
 
     def requeue(self, ticket: Ticket, now_s: float) -> None:
         """A started request never reached its engine: free its lease and let it wait again."""
+        if ticket in self._running:
+            self.release(ticket, Outcome.FAILED, now_s)
+            self._enter(Waiter(ticket, self._lengths.table_for(ticket)), now_s)
 
     def release(self, ticket: Ticket, outcome: Outcome, now_s: float, usage: Usage | None = None) -> None:
         """The request is over, in whatever state it was. Harmless to repeat."""
+        if self._outbox:
+            self._outbox = [decision for decision in self._outbox if decision.ticket is not ticket]
+        if waiter := self._queue.waiters.get(ticket):
+            self._queue.remove(waiter)
+        elif held := self._held(ticket, now_s):
+            waiter, engine = self._running.pop(ticket)
+            self._queue.charge(ticket, engine.release(held[1], outcome, usage, now_s) - waiter.tokens)
+            self._forget_retired()
 
     def refuse_waiters(self, now_s: float) -> None:
         """Tell all that have not started to retry elsewhere, as the gate is stopping."""
+        warming = [lease.ticket for engine in self._engines.values() for lease in engine.warming]
+        for ticket in [*self._queue.waiters, *warming]:
+            self._refuse(ticket, refusals.shutting_down(refusals.retry_after_s(0, self._rng)), now_s)
 
     def decide(self, now_s: float) -> list[Decision]:
         """Check and reserve in one step. The caller carries the decisions out."""
+        self.wake_s = None
+        warming = [engine for engine in self._engines.values() if engine.warming]
+        if self._queue or warming:
+            for engine in warming:
+                self._abandon_stranded(engine, now_s)
+            dispatch = self._dispatch(now_s)
+            dispatch.serve_queue()
+            for engine in warming:
+                dispatch.feed_slices(engine)
+            self._record(dispatch)
+            self._turn_away(now_s)
+            first = self._queue.first_to_expire()
+            times_s = (dispatch.retry_s, min(first.expires_s, now_s + _LONGEST_SLEEP_S) if first else None)
+            self.wake_s = min((time_s for time_s in times_s if time_s is not None), default=None)
+        decisions, self._outbox = self._outbox, []
+        return decisions
 
-    def report(self, now_s: float) -> Report: ...
+    def report(self, now_s: float) -> Report:
+        engines = self._engines.values()
+        for engine in engines:
+            engine.advance(now_s)
+        return Report(
+            pools=[reporting.pool_report(engine, now_s) for engine in engines],
+            queue=reporting.class_reports(self._queue, now_s),
+            longest_waiters=reporting.longest_waiters(self._queue, now_s),
+            demand_ratio=self._appraiser.engines_wanted(now_s) / max(sum(e.is_open for e in engines), 1),
+        )
 
-    def check_invariants(self) -> None: ...
+    def check_invariants(self) -> None:
+        self._queue.check_invariants()
+        for engine in self._engines.values():
+            engine.check_invariants()
+        leased = [(ticket, engine) for engine in self._engines.values() for ticket in engine.ledger.leases]
+        assert len(leased) == len(self._running)
+        assert all(self._running[ticket][1] is engine for ticket, engine in leased)
+        assert self._running.keys().isdisjoint(self._queue.waiters)
+
+    def _enter(self, waiter: Waiter, now_s: float) -> None:
+        """Refuse what can never run, start what need not wait, and queue the rest."""
+        ticket, engines = waiter.ticket, self._engines_for(waiter.ticket)
+        if engines:
+            self._appraiser.appraise(waiter, engines)
+            objections = [refusals.objection(quote(waiter, engine), engine) for engine in engines]
+            refusal = objections[0] if all(objections) else None
+            if self._settings.policy is Policy.OBSERVE:
+                return self._start_regardless(waiter, refusal, now_s)
+            if refusal:
+                return self._refuse(ticket, refusal, now_s)
+            if not self._queue:
+                dispatch = self._dispatch(now_s)
+                if dispatch.start_if_free(waiter):
+                    return self._record(dispatch)
+        ticket.waited_for = Wait.TURN if engines else Wait.BACKEND
+        waiter.expires_s = min(self._timeout_s(ticket), waiter.due_s - waiter.prefill_s)
+        return self._queue.add(waiter)
+
+    def _start_regardless(self, waiter: Waiter, refusal: Refusal | None, now_s: float) -> None:
+        engine, would = self._dispatch(now_s).start_regardless(waiter)
+        self._running[waiter.ticket] = waiter, engine
+        self._appraiser.note_served(waiter)
+        self._outbox.append(Start(waiter.ticket, engine.id, refusal.reason if refusal else would))
+
+    def _dispatch(self, now_s: float) -> Dispatch:
+        return Dispatch(self._queue, self._rests, self._engines_for, now_s, self._arrivals_s[0])
+
+    def _record(self, dispatch: Dispatch) -> None:
+        for waiter, engine in dispatch.granted:
+            self._running[waiter.ticket] = waiter, engine
+            self._appraiser.note_served(waiter)
+        self._outbox += dispatch.decisions
+        for waiter in dispatch.hopeless:
+            self._refuse_waiter(waiter, Reason.DEADLINE, dispatch.now_s)
+        for waiter, refusal in dispatch.unsafe:
+            self._refuse(waiter.ticket, refusal, dispatch.now_s)
+
+    def _turn_away(self, now_s: float) -> None:
+        queue, limits = self._queue, self._settings.queue
+        while (waiter := queue.first_to_expire()) and waiter.expires_s <= now_s:
+            timeout_s, engines = self._timeout_s(waiter.ticket), self._engines_for(waiter.ticket)
+            # Its prefix may have been cached since it came, or the engine found to be faster.
+            costs_s = [engine.speed.prefill_s(engine.work_left(quote(waiter, engine))) for engine in engines]
+            expires_s = min(timeout_s, waiter.due_s - min(costs_s, default=waiter.prefill_s))
+            if expires_s > now_s:
+                queue.postpone(waiter, expires_s)
+            elif not engines:
+                self._refuse_waiter(waiter, Reason.NO_BACKEND, now_s)
+            else:
+                self._refuse_waiter(
+                    waiter, Reason.QUEUE_TIMEOUT if timeout_s <= now_s else Reason.DEADLINE, now_s
+                )
+        while len(queue) > limits.max_requests or queue.body_bytes > limits.max_bytes:
+            self._refuse_waiter(queue.least_missed(), Reason.QUEUE_FULL, now_s)
+
+    def _abandon_stranded(self, engine: Engine, now_s: float) -> None:
+        """A prompt that was being sliced into a pool which has closed starts again elsewhere."""
+        for lease in list(engine.warming):
+            if not engine.is_open and lease not in engine.pipeline:
+                self.requeue(lease.ticket, now_s)
+
+    def _refuse_waiter(self, waiter: Waiter, reason: Reason, now_s: float) -> None:
+        ticket, engines = waiter.ticket, self._engines_for(waiter.ticket)
+        fits_in_s = min((refusals.fits_in_s(quote(waiter, e), e, now_s) for e in engines), default=0.0)
+        fits_in_s = max(fits_in_s, self._queue.engine_s / max(len(engines), 1))
+        retry_s, waited_s = refusals.retry_after_s(fits_in_s, self._rng), now_s - ticket.arrived_s
+        match reason:
+            case Reason.DEADLINE:
+                refusal = refusals.deadline(waiter.due_s - ticket.arrived_s, waited_s, retry_s)
+            case Reason.QUEUE_TIMEOUT:
+                refusal = refusals.queue_timeout(waited_s, retry_s)
+            case Reason.QUEUE_FULL:
+                refusal = refusals.queue_full(self._settings.queue, retry_s)
+            case _:
+                refusal = refusals.no_backend(waited_s, retry_s)
+        self._refuse(ticket, refusal, now_s)
+
+    def _refuse(self, ticket: Ticket, refusal: Refusal, now_s: float) -> None:
+        self.release(ticket, Outcome.CANCELLED, now_s)
+        self._outbox.append(Refuse(ticket, refusal))
+
+    def _timeout_s(self, ticket: Ticket) -> float:
+        wait_s = self._settings.queue.max_wait_s
+        if ticket.patience_s is not None and not ticket.committed:
+            wait_s = min(wait_s, _PATIENCE_SHARE * ticket.patience_s)
+        return ticket.arrived_s + wait_s
+
+    def _held(self, ticket: Ticket, now_s: float) -> tuple[Engine, Lease] | None:
+        if not (running := self._running.get(ticket)):
+            return None
+        engine = running[1]
+        engine.advance(now_s)
+        return engine, engine.ledger.leases[ticket]
+
+    def _engines_for(self, ticket: Ticket) -> list[Engine]:
+        engines = self._serving.get(ticket.model, [])
+        if ticket.backend is None:
+            return engines
+        return [engine for engine in engines if engine.id.backend == ticket.backend]
+
+    def _index_engines(self) -> None:
+        self._serving = {}
+        for engine in self._engines.values():
+            for model in engine.pool.models if engine.is_open else ():
+                self._serving.setdefault(model, []).append(engine)
+
+    def _forget_retired(self) -> None:
+        for pool_id in [pool_id for pool_id in self._retired if not self.is_busy(pool_id)]:
+            self._retired.remove(pool_id)
+            self._engines.pop(pool_id, None)
+            self._scratch.pop(pool_id, None)

@@ -82,6 +82,7 @@ class Reason(StrEnum):
     QUEUE_TIMEOUT = "queue_timeout"
     NEVER_FITS = "exceeds_kv_pool"
     SCRATCH = "exceeds_scratch_memory"
+    QUARANTINED = "suspected_of_crash"
     NO_BACKEND = "no_backend"
     SHUTTING_DOWN = "shutting_down"
 

@@ -1,0 +1,82 @@
+"""What a request will cost an engine, what it is worth, and how long it can wait."""
+
+import math
+
+from kvgate_policies import pacing
+from kvgate_policies.books.engine import Engine
+from kvgate_policies.books.ledger import Lease
+from kvgate_policies.queue import Waiter
+from kvgate_policies.ticket import Priority
+
+_SURE_SHARE = 0.05
+"""The share of answers that may end before the length which pacing counts on."""
+_TOKEN_WORTH = 1.0
+_MEMORY_WEIGHT = 1.0
+_HANDICAP = 8.0
+"""With no deadline, a request yields to later arrivals for this many times its own cost."""
+_BIG_SHARE = 0.2
+_ELDER_AFTER = 2.0
+"""A big request goes first once it has waited this many times its own cost."""
+_MEMORY_REQUESTS = 200
+_DEMAND_WINDOW_S = 30.0
+
+
+def quote(waiter: Waiter, engine: Engine) -> Lease:
+    lease = waiter.quotes.get(engine.id)
+    if lease is None or lease.pool is not engine.pool:
+        lease = waiter.quotes[engine.id] = Lease(waiter.ticket, engine.pool, waiter.lengths)
+        if engine.settings.slo.tpot_s is not None:
+            likely = waiter.lengths.curve.quantile(_SURE_SHARE)
+            lease.sure_tokens = min(max(likely, lease.answer_floor), lease.answer_limit)
+    return lease
+
+
+class Appraiser:
+    def __init__(self) -> None:
+        self._mean_tokens = 0.0
+        self._requests = 0
+        self._demand_s = 0.0
+        self._demand_at_s = 0.0
+
+    def appraise(self, waiter: Waiter, engines: list[Engine]) -> None:
+        """Fill in a waiter's figures, by the engine that has most of its prompt cached."""
+        ticket = waiter.ticket
+        costs = [engine.speed.prefill_s(engine.work_left(quote(waiter, engine))) for engine in engines]
+        waiter.prefill_s = min(costs)
+        engine = engines[costs.index(waiter.prefill_s)]
+        lease, pool, slo = quote(waiter, engine), engine.pool, engine.settings.slo
+
+        answer = waiter.lengths.curve.mean(lease.answer_floor, lease.answer_limit)
+        blocks = lease.blocks(0.75 * answer) - engine.ledger.spans_held(lease) * lease.span_blocks
+        share = min(max(blocks / pool.blocks, lease.sequences / (engine.sequence_limit or math.inf)), 1.0)
+        decode_s = share * answer * engine.speed.step_s
+        waiter.engine_s = waiter.prefill_s + decode_s
+        waiter.tokens = lease.price.prompt_tokens + answer * lease.sequences
+
+        if slo.ttft_s is not None and ticket.priority is not Priority.BATCH and not ticket.committed:
+            waiter.due_s = ticket.arrived_s + slo.first_token_s(lease.price.prompt_tokens)
+            if not ticket.streamed and slo.tpot_s is not None:
+                # Only its end is timed, so it can start late by part of what its answer will win back.
+                waiter.due_s += (slo.answer_s(0) + lease.sure_tokens * pacing.catch_up_s(engine, slo)) / 2
+            # Not all can be served, so the most requests and tokens for the engine's time go first.
+            worth = 1 + _TOKEN_WORTH * waiter.tokens / (self._mean_tokens or waiter.tokens or 1)
+            waiter.rank = (waiter.prefill_s + _MEMORY_WEIGHT * decode_s) / worth
+        elif slo.ttft_s is None or ticket.priority is Priority.BATCH:
+            waiter.rank = ticket.arrived_s + _HANDICAP * waiter.engine_s
+        if share > _BIG_SHARE and ticket.priority is not Priority.BATCH:
+            waiter.elder_s = ticket.arrived_s + _ELDER_AFTER * waiter.engine_s
+
+    def note_offered(self, waiter: Waiter, now_s: float) -> None:
+        self._demand_s = self._recent_demand_s(now_s) + waiter.engine_s
+        self._demand_at_s = now_s
+
+    def note_served(self, waiter: Waiter) -> None:
+        self._requests = min(self._requests + 1, _MEMORY_REQUESTS)
+        self._mean_tokens += (waiter.tokens - self._mean_tokens) / self._requests
+
+    def engines_wanted(self, now_s: float) -> float:
+        """How many engines the traffic of late would keep busy."""
+        return self._recent_demand_s(now_s) / _DEMAND_WINDOW_S
+
+    def _recent_demand_s(self, now_s: float) -> float:
+        return self._demand_s * math.exp(min(self._demand_at_s - now_s, 0.0) / _DEMAND_WINDOW_S)

@@ -1,0 +1,1 @@
+"""What the gate believes is happening inside each engine."""

@@ -1,0 +1,281 @@
+"""One engine as the gate pictures it. Events change the picture here; the policy only reads it."""
+
+import numpy as np
+
+from kvgate_policies.books.clock import StepClock
+from kvgate_policies.books.forecast import Forecast
+from kvgate_policies.books.ledger import Lease, Ledger, Stage
+from kvgate_policies.books.pipeline import Mark, Pipeline, Prefill
+from kvgate_policies.books.prefix_cache import PrefixCache
+from kvgate_policies.books.readings import Readings
+from kvgate_policies.books.slice_audit import SliceAudit
+from kvgate_policies.learning.footprint import Footprint
+from kvgate_policies.learning.speed import Speed, Work
+from kvgate_policies.pool import Pool, PoolId, Reading
+from kvgate_policies.scratch import ScratchBudget
+from kvgate_policies.settings import Policy, Settings
+from kvgate_policies.ticket import Outcome, Priority, Usage
+
+_FORECAST_LIFE_STEPS = 4
+
+
+class Engine:
+    def __init__(self, pool_id: PoolId, pool: Pool, settings: Settings, scratch: ScratchBudget) -> None:
+        self.id = pool_id
+        self.settings = settings
+        self.scratch = scratch
+        self.ledger = Ledger()
+        self.speed = Speed()
+        self.pipeline = Pipeline(self.speed)
+        self.clock = StepClock()
+        self.warming: list[Lease] = []
+        self.foreground_s = float("-inf")
+        """When it last took a request that was not `batch`."""
+        self._marks: dict[Lease, Mark] = {}
+        self._answer_blocks = 0
+        self.open(pool)
+
+    def open(self, pool: Pool) -> None:
+        """It may have restarted, so forget what was read from it, but not how fast it is."""
+        self.pool = pool
+        self.is_open = True
+        self.cache = PrefixCache()
+        self.readings = Readings()
+        self.slices = SliceAudit()
+        self.footprint = None
+        if pool.full_context_blocks:
+            linear_blocks = pool.blocks_for(pool.context_tokens)
+            self.footprint = Footprint(linear_blocks, pool.full_context_blocks, pool.context_tokens)
+        self.configure(self.settings)
+
+    def configure(self, settings: Settings) -> None:
+        self.settings = settings
+        self._forecast = Forecast(self.pool, self.footprint, strict=settings.policy is Policy.STRICT)
+        self._forecast_is_current = False
+
+    # Questions
+
+    def is_idle(self, now_s: float) -> bool:
+        return not self.ledger.leases and not self.readings.strangers(now_s)
+
+    @property
+    def sequence_limit(self) -> int | None:
+        return self.pool.max_sequences or self.readings.sequence_limit
+
+    def forecast(self, now_s: float) -> Forecast:
+        steps = self.clock.steps
+        if not self._forecast_is_current or abs(steps - self._forecast.steps) >= _FORECAST_LIFE_STEPS:
+            unexplained, strangers = self.readings.unexplained_blocks(now_s), self.readings.strangers(now_s)
+            self._forecast.rebuild(self.ledger, steps, unexplained, strangers)
+            self._forecast_is_current = True
+        return self._forecast
+
+    def cached_tokens(self, lease: Lease, index: int = 0) -> int:
+        price = lease.price
+        if not lease.shares:
+            return 0
+        prompt = price.prompts[index]
+        spans = min(self.cache.spans_cached(prompt.prefix), max(prompt.tokens - 1, 0) // price.span_tokens)
+        return max(spans * price.span_tokens, lease.sent_tokens - 1)
+
+    def work_left(self, lease: Lease) -> Work:
+        work = Work()
+        for index, prompt in enumerate(lease.price.prompts):
+            work = work.plus(Work.between(self.cached_tokens(lease, index), prompt.tokens))
+        copies = 1 if lease.shares else lease.price.copies
+        return Work(work.tokens * copies, work.pairs * copies)
+
+    def reserved_blocks(self) -> float:
+        steps, leases = self.clock.steps, self.ledger.leases.values()
+        blocks: float = self.ledger.reserved_blocks(steps)
+        if self.footprint and leases:
+            lengths = np.array([lease.prompt_tokens + lease.produced(steps) for lease in leases])
+            extra = self.footprint.extra_blocks(lengths) @ [lease.sequences for lease in leases]
+            blocks = blocks * self.footprint.linear_share + float(extra)
+        return blocks
+
+    # Events
+
+    def advance(self, now_s: float) -> None:
+        self.clock.advance(now_s - self.pipeline.spent_s(now_s), self.speed.step_s)
+        for prefill in self.pipeline.end_due(now_s):
+            self._begin_answer(prefill, now_s)
+            if not self.clock.has_streams:
+                prefill.lease.first_step -= (now_s - prefill.due_s) / self.speed.step_s * (not self.pipeline)
+
+    def take(self, lease: Lease, now_s: float) -> None:
+        self._enter(lease)
+        self.warming.append(lease)
+        if lease.ticket.priority is not Priority.BATCH:
+            self.foreground_s = now_s
+
+    def send_slice(self, lease: Lease, tokens: int, now_s: float) -> None:
+        self.pipeline.send(lease, Work.between(self.cached_tokens(lease), tokens), now_s, signals=True)
+        if lease.spans:
+            self._fill_cache(list(lease.spans)[: tokens // lease.price.span_tokens])
+        lease.sent_tokens = tokens
+
+    def send(self, lease: Lease, now_s: float) -> None:
+        self.warming.remove(lease)
+        lease.stage = Stage.PREFILLING
+        self.pipeline.send(lease, self.work_left(lease), now_s, signals=lease.ticket.streamed)
+        self._fill_cache(list(lease.spans))
+
+    def reprice(self, lease: Lease) -> None:
+        freed = self._leave(lease)
+        self.cache.free(freed, lease.span_blocks, 0)
+        lease.quote()
+        self._enter(lease)
+        if lease in self.pipeline:
+            self.pipeline.resize(lease, self.work_left(lease))
+        if lease.stage is not Stage.WARMING:
+            self._fill_cache(list(lease.spans))
+
+    def end_slice(self, lease: Lease, now_s: float, *, ok: bool, cached_tokens: int | None) -> None:
+        if not ok:
+            self.pipeline.drop(lease)
+            self.slices.judge(now_s, hit=False)
+            lease.sliceable = False
+        elif prefill := self._end_prefill(lease, now_s):
+            expected = lease.sent_tokens - int(prefill.work.tokens)
+            if cached_tokens is None:
+                self.slices.expect(expected)
+            else:
+                self.slices.judge(now_s, hit=cached_tokens >= expected / 2)
+
+    def first_token(self, lease: Lease, now_s: float) -> None:
+        self.scratch.end_prefill(lease)
+        if prefill := self._end_prefill(lease, now_s):
+            if lease.sent_tokens and self.speed.is_trusted:
+                warmed_s = self.speed.prefill_s(Work.between(0, lease.sent_tokens))
+                self.slices.judge(now_s, hit=now_s - prefill.due_s < 0.8 * warmed_s + prefill.cost_s)
+            self._begin_answer(prefill, now_s)
+
+    def release(self, lease: Lease, outcome: Outcome, usage: Usage | None, now_s: float) -> float:
+        """Return the tokens that it was served."""
+        completed = outcome is Outcome.COMPLETED
+        if (
+            completed
+            and lease.stage is Stage.PREFILLING
+            and (prefill := self._end_prefill(lease, now_s, False))
+        ):
+            self._begin_answer(prefill, now_s)
+        self.pipeline.drop(lease)
+        produced = lease.produced(self.clock.steps)
+        if usage:
+            produced = usage.answer_tokens / lease.sequences
+        if lease.stage is Stage.WARMING:
+            self.warming.remove(lease)
+        elif lease.stage is Stage.ANSWERING:
+            self.clock.leave(lease.ticket, lease.sequences)
+            mark = self._marks.pop(lease)
+            if completed and (usage or lease.ticket.streamed):
+                self._learn(lease, mark, produced, now_s)
+        self.cache.free(self._leave(lease), lease.span_blocks, lease.unshareable_blocks(produced))
+        self.cache.shrink_to(self.pool.blocks)
+        return lease.price.prompt_tokens + produced * lease.sequences
+
+    def observe(self, reading: Reading, now_s: float) -> None:
+        last, leases = self.readings.last, self.ledger.leases.values()
+        ours = self.ledger.sequences
+        generated = _gain(last.generated_tokens if last else None, reading.generated_tokens)
+        self.clock.correct(generated if generated and not self.readings.strangers(now_s) else None)
+        if (hits := _gain(last.cache_hit_tokens if last else None, reading.cache_hit_tokens)) is not None:
+            self.slices.count(hits, now_s)
+
+        steps, observed = self.clock.steps, reading.usage * self.pool.blocks
+        for lease in leases:
+            self._record_length(lease, lease.produced(steps), ended=False)
+        if self.footprint and reading != last and 0 < reading.running == ours == self.clock.sequences:
+            lengths = np.array([lease.prompt_tokens + lease.produced(steps) for lease in leases])
+            sequences = np.array([float(lease.sequences) for lease in leases])
+            self.footprint.learn(self.ledger.reserved_blocks(steps), lengths, sequences, observed)
+
+        reserved = self.reserved_blocks()
+        prefilling = ours - self.clock.sequences
+        self.readings.add(reading, now_s, blocks=observed - reserved, sequences=ours, prefills=prefilling)
+        self._answer_blocks = int(max(reserved, observed)) - self.ledger.prompt_blocks
+        self.cache.shrink_to(self.pool.blocks - max(reserved, observed))
+        self._forecast_is_current = False
+
+    def _enter(self, lease: Lease) -> None:
+        shared_before = self.ledger.shared_blocks
+        self.ledger.take(lease)
+        self.scratch.take(lease, lease.price)
+        self._forecast_is_current &= self.ledger.shared_blocks == shared_before and self._is_tight()
+        if self._forecast_is_current:
+            self._forecast.add(lease)
+
+    def _leave(self, lease: Lease) -> list[int]:
+        shared_before = self.ledger.shared_blocks
+        freed = self.ledger.release(lease)
+        self.scratch.give_back(lease)
+        self._forecast_is_current &= self.ledger.shared_blocks == shared_before
+        if self._forecast_is_current:
+            self._forecast.remove(lease)
+        return freed
+
+    def _is_tight(self) -> bool:
+        """Whether anyone is likely to ask for the forecast, so that keeping it current pays."""
+        return self.footprint is not None or self.ledger.worst_blocks > self.pool.blocks / 2
+
+    def _fill_cache(self, spans: list[int]) -> None:
+        self.cache.fill(spans)
+        self.cache.shrink_to(self.pool.blocks - self.ledger.prompt_blocks - self._answer_blocks)
+
+    def _end_prefill(self, lease: Lease, now_s: float, timed: bool = True) -> Prefill | None:
+        if not (ended := self.pipeline.end(lease)):
+            return None
+        *silent, prefill = ended
+        for earlier in silent:
+            self._begin_answer(earlier, now_s)
+        if timed and prefill.alone and lease.price.exact and not self._slots_are_full():
+            self.speed.learn(now_s - prefill.sent.at_s, prefill.work, steps=0, from_sending=True)
+        return prefill
+
+    def _slots_are_full(self) -> bool:
+        limit = self.sequence_limit
+        return limit is not None and self.ledger.sequences >= limit
+
+    def _begin_answer(self, prefill: Prefill, now_s: float) -> None:
+        lease, slo = prefill.lease, self.settings.slo
+        ticket = lease.ticket
+        lease.stage, lease.first_step = Stage.ANSWERING, self.clock.steps
+        self.clock.join(ticket, lease.sequences)
+        self._marks[lease] = self.pipeline.mark(now_s) if ticket.streamed else prefill.sent
+        begun_s = now_s
+        if not ticket.streamed and slo.ttft_s is not None:
+            begun_s = ticket.arrived_s + slo.first_token_s(lease.price.prompt_tokens)
+        lease.due_s = float("inf") if ticket.priority is Priority.BATCH else begun_s + slo.answer_s(0)
+
+    def _learn(self, lease: Lease, since: Mark, produced: float, now_s: float) -> None:
+        self._record_length(lease, produced, ended=produced < lease.answer_limit)
+        if lease.price.exact and (lease.sequences == 1 or produced == lease.answer_limit):
+            until = self.pipeline.mark(now_s)
+            streamed = lease.ticket.streamed
+            light_steps = max(produced - streamed - (until.prefills - since.prefills), 0)
+            work = until.work.minus(since.work)
+            self.speed.learn(now_s - since.at_s, work, steps=light_steps, from_sending=not streamed)
+
+    @staticmethod
+    def _record_length(lease: Lease, produced: float, *, ended: bool) -> None:
+        # Below its floor an answer cannot end, so surviving there says nothing.
+        if produced > lease.answer_floor and lease.answer_floor < lease.answer_limit:
+            lease.lengths.record(max(lease.recorded_tokens, lease.answer_floor), produced, ended=ended)
+            lease.recorded_tokens = produced
+
+    def check_invariants(self) -> None:
+        self.ledger.check_invariants()
+        leases = self.ledger.leases.values()
+        answering = [lease for lease in leases if lease.stage is Stage.ANSWERING]
+        assert set(self.warming) == {lease for lease in leases if lease.stage is Stage.WARMING}
+        assert set(self._marks) == set(answering)
+        assert self.clock.sequences == sum(lease.sequences for lease in answering)
+        assert all(lease in self.pipeline for lease in leases if lease.stage is Stage.PREFILLING)
+        assert len(self.pipeline) == sum(lease in self.pipeline for lease in leases)
+        assert leases or self.scratch.is_empty
+
+
+def _gain(before: int | None, after: int | None) -> int | None:
+    """How far a counter rose; None if it is missing or the engine restarted."""
+    return None if before is None or after is None or after < before else after - before

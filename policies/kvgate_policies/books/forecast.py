@@ -1,0 +1,150 @@
+"""How full a pool will be in the coming steps, if nothing more is admitted.
+
+At each horizon a request is either gone or has grown by a known amount, with a chance that its life
+table gives. Summing over requests yields the mean and variance of the blocks in use, and the level
+planned for lies some deviations above the mean, never above the worst that can happen. With lengths
+known this is the exact future peak of the Past-Future scheduler (ASPLOS 2025), on a grid.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kvgate_policies.books.ledger import Lease, Ledger
+from kvgate_policies.learning.answers import Curve, Floats
+from kvgate_policies.learning.footprint import Footprint
+from kvgate_policies.pool import Pool
+
+_HORIZONS = 56
+_MEAN, _VARIANCE, _WORST, _SHARERS = range(4)
+_NEGLIGIBLE_CHANCE = 0.05
+
+
+class Claim(NamedTuple):
+    """One request's share of the forecast."""
+
+    moments: Floats
+    matters: int
+    """The number of horizons at which it may well still be running."""
+
+
+class Room(NamedTuple):
+    """Blocks set aside from one horizon on, for a request that does not fit yet."""
+
+    horizon: int
+    blocks: float
+
+
+class Outlook(NamedTuple):
+    horizons: list[float]
+    lowest_blocks: list[float]
+
+    def steps_until(self, blocks: float) -> float:
+        """How soon use may first be down to so many blocks."""
+        reached = bisect_left(self.lowest_blocks, True, key=lambda lowest: lowest <= blocks + 0.5)
+        return self.horizons[max(reached - 1, 0)]
+
+
+class Forecast:
+    def __init__(self, pool: Pool, footprint: Footprint | None, *, strict: bool) -> None:
+        self._pool = pool
+        self._footprint = footprint
+        self._strict = strict
+        edges = np.concatenate([[0.0], np.geomspace(4, max(pool.context_tokens, 8), _HORIZONS)])
+        # Whoever is running as a span of steps begins is counted at its size when the span ends.
+        self.horizons, self._ends = edges[:-1], edges[1:]
+        self.steps = 0.0
+        self._claims: dict[Lease, Floats] = {}
+        self._total = np.zeros((4, _HORIZONS))
+        self._shared_blocks = 0.0
+
+    def rebuild(self, ledger: Ledger, steps: float, unexplained_blocks: float, strangers: int) -> None:
+        leases = list(ledger.leases.values())
+        moments, _ = self._moments(leases, [lease.shared_spans for lease in leases], steps)
+        self.steps = steps
+        self._claims = dict(zip(leases, moments, strict=True))
+        self._total = moments.sum(axis=0)
+        self._shared_blocks = ledger.shared_blocks * (self._footprint.linear_share if self._footprint else 1)
+        # Nothing says when strangers will leave: they grow for a while, and are gone some time after.
+        growth = strangers * np.minimum(self._ends, 256) / self._pool.block_tokens
+        self._total[[_MEAN, _WORST]] += (unexplained_blocks + growth) * (self.horizons < 1024)
+
+    def claim(self, quote: Lease, spans_held: int) -> Claim:
+        moments, alive = self._moments([quote], [spans_held], self.steps)
+        return Claim(moments[0], int((alive > _NEGLIGIBLE_CHANCE).sum()))
+
+    def add(self, lease: Lease) -> None:
+        self._claims[lease] = moments = self.claim(lease, lease.shared_spans).moments
+        self._total += moments
+
+    def remove(self, lease: Lease) -> None:
+        self._total -= self._claims.pop(lease)
+
+    @property
+    def blocks_now(self) -> float:
+        return float(self._total[_MEAN, 0]) + self._shared_blocks
+
+    def level(self, deviations: float, claim: Claim | None = None) -> Floats:
+        """Blocks in use at each horizon."""
+        total = self._total if claim is None else self._total + claim.moments
+        shared: Floats = self._shared_blocks * np.minimum(total[_SHARERS], 1)
+        return _level(total, deviations) + shared
+
+    def fits(self, claim: Claim, capacity: float, deviations: float, aside: Room | None = None) -> bool:
+        level = self.level(deviations, claim)
+        if aside:
+            level[aside.horizon :] += aside.blocks
+        return bool(level[: claim.matters].max() <= capacity)
+
+    def room_for(self, claim: Claim, capacity: float, deviations: float) -> Room:
+        """The first horizon from which there is room for the claim at its largest."""
+        blocks = min(float(_level(claim.moments, 0).max()), capacity)
+        blocked = np.flatnonzero(self.level(deviations) + blocks > capacity + 0.5)
+        return Room(min(int(blocked[-1]) + 1, _HORIZONS - 1) if len(blocked) else 0, blocks)
+
+    def outlook(self, deviations: float) -> Outlook:
+        return Outlook(self.horizons.tolist(), np.minimum.accumulate(self.level(deviations)).tolist())
+
+    def _moments(self, leases: Sequence[Lease], shared: Sequence[int], steps: float) -> tuple[Floats, Floats]:
+        facts = [
+            (
+                lease.produced(steps),
+                lease.answer_floor,
+                lease.answer_limit,
+                lease.private_blocks + (len(lease.spans) - spans) * lease.span_blocks,
+                lease.tail_tokens,
+                lease.prompt_tokens,
+                lease.sequences,
+                spans > 0,
+            )
+            for lease, spans in zip(leases, shared, strict=True)
+        ]
+        produced, floor, limit, fixed, tail, prompt, sequences, shares = (
+            np.array(facts, dtype=float).reshape(-1, 8).T[:, :, None]
+        )
+        target = produced + self.horizons
+        alive = (target <= limit).astype(float)
+        rows: defaultdict[Curve, list[int]] = defaultdict(list)
+        for row, lease in enumerate(leases):
+            rows[lease.lengths.curve].append(row)
+        reached = np.maximum(produced, floor)
+        for curve, group in rows.items():
+            alive[group] *= curve.survival(reached[group], target[group])
+
+        answer = limit if self._strict else np.minimum(produced + self._ends, limit)
+        blocks = fixed + sequences * np.ceil((tail + answer) / self._pool.block_tokens)
+        if self._footprint:
+            extra = self._footprint.extra_blocks(prompt + answer)
+            blocks = blocks * self._footprint.linear_share + sequences * extra
+        mean = alive * blocks
+        moments = [mean, mean * (blocks - mean) / sequences, (target <= limit) * blocks, alive * shares]
+        return np.stack(moments, axis=1), alive
+
+
+def _level(moments: Floats, deviations: float) -> Floats:
+    likely = moments[_MEAN] + deviations * np.sqrt(np.maximum(moments[_VARIANCE], 0))
+    level: Floats = np.minimum(likely, moments[_WORST])
+    return level

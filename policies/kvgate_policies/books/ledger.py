@@ -1,0 +1,168 @@
+"""Who holds which KV blocks in one pool.
+
+Invariants:
+- A prefix span is counted once, however many leases hold it, and is gone with the last of them.
+- Each lease knows how many of its spans others hold too.
+- The running totals equal the sums over the leases, so an empty ledger reads zero.
+"""
+
+from enum import Enum, auto
+
+from kvgate_policies.learning.answers import LifeTable
+from kvgate_policies.pool import Pool
+from kvgate_policies.ticket import Ticket
+
+
+class Stage(Enum):
+    WARMING = auto()
+    PREFILLING = auto()
+    ANSWERING = auto()
+
+
+class Lease:
+    """One request's price in one pool's blocks: a quote, until a ledger takes it.
+
+    Its sequences are taken to grow together, each from the fullest last block among its prompts.
+    """
+
+    def __init__(self, ticket: Ticket, pool: Pool, lengths: LifeTable) -> None:
+        self.ticket = ticket
+        self.pool = pool
+        self.lengths = lengths
+        self.stage = Stage.WARMING
+        self.sent_tokens = 0
+        """How much of the prompt its slices have covered."""
+        self.first_step = 0.0
+        self.recorded_tokens = 0.0
+        """How much of the answer its life table has been told of."""
+        self.due_s = float("inf")
+        """While warming, when its first token is due. Then, when its answer starts to run late."""
+        self.sure_tokens = 0.0
+        """A length that its answer will very likely reach."""
+        self.shared_spans = 0
+        self.quote()
+
+    def quote(self) -> None:
+        price, pool = self.ticket.price, self.pool
+        self.price = price
+        self.sequences = price.sequences
+        self.prompt_tokens = price.longest_prompt_tokens
+        self.shares = pool.prefix_caching and price.reads_cache
+        self.sliceable = self.shares and price.sliceable
+        self.span_blocks, misaligned = divmod(price.span_tokens, pool.block_tokens)
+        self.spans: dict[int, None] = {}
+        self.private_blocks = 0
+        self.tail_tokens = 0
+        for prompt in price.prompts:
+            # vLLM recomputes a prompt's last token, so the block that holds it is never shared.
+            whole, tail = divmod(max(prompt.tokens - 1, 0), pool.block_tokens)
+            self.tail_tokens = max(self.tail_tokens, tail + 1)
+            if not self.shares:
+                whole *= price.copies
+            elif not misaligned:
+                spans = prompt.prefix[: whole // self.span_blocks]
+                self.spans.update(dict.fromkeys(spans))
+                whole -= len(spans) * self.span_blocks
+            self.private_blocks += whole
+        shortest = min((prompt.tokens for prompt in price.prompts), default=0) if price.exact else 0
+        room = max(pool.context_tokens - shortest, 0)
+        self.answer_limit = room if price.answer_limit is None else min(price.answer_limit, room)
+        self.answer_floor = min(price.answer_floor, self.answer_limit)
+
+    def produced(self, steps: float) -> float:
+        """Tokens in each of its answers when the engine's step clock reads `steps`."""
+        if self.stage is not Stage.ANSWERING:
+            return 0.0
+        return min(max(steps - self.first_step + 1, self.ticket.events / self.sequences), self.answer_limit)
+
+    def unshareable_blocks(self, produced: float) -> int:
+        return self.private_blocks + self.sequences * self.pool.blocks_for(self.tail_tokens + int(produced))
+
+    def blocks(self, produced: float) -> int:
+        """What it would take alone in the pool."""
+        return len(self.spans) * self.span_blocks + self.unshareable_blocks(produced)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.leases: dict[Ticket, Lease] = {}
+        self.sequences = 0
+        self.span_blocks = 0
+        self.shared_blocks = 0
+        """In spans with more than one holder."""
+        self._holders: dict[int, set[Lease]] = {}
+        self._unshareable_worst = 0
+        self._unshareable_start = 0
+
+    def take(self, lease: Lease) -> None:
+        self.leases[lease.ticket] = lease
+        self.sequences += lease.sequences
+        self._unshareable_worst += lease.unshareable_blocks(lease.answer_limit)
+        self._unshareable_start += lease.unshareable_blocks(0)
+        for span in lease.spans:
+            holders = self._holders.get(span)
+            if holders is None:
+                self._holders[span] = {lease}
+                self.span_blocks += lease.span_blocks
+                continue
+            if len(holders) == 1:
+                next(iter(holders)).shared_spans += 1
+                self.shared_blocks += lease.span_blocks
+            holders.add(lease)
+            lease.shared_spans += 1
+
+    def release(self, lease: Lease) -> list[int]:
+        """Return the spans that now have no holder, in prompt order."""
+        del self.leases[lease.ticket]
+        self.sequences -= lease.sequences
+        self._unshareable_worst -= lease.unshareable_blocks(lease.answer_limit)
+        self._unshareable_start -= lease.unshareable_blocks(0)
+        freed = []
+        for span in lease.spans:
+            holders = self._holders[span]
+            holders.remove(lease)
+            if not holders:
+                del self._holders[span]
+                freed.append(span)
+            elif len(holders) == 1:
+                next(iter(holders)).shared_spans -= 1
+                self.shared_blocks -= lease.span_blocks
+        self.span_blocks -= len(freed) * lease.span_blocks
+        lease.shared_spans = 0
+        return freed
+
+    def spans_held(self, quote: Lease) -> int:
+        """How many of a newcomer's spans are here already."""
+        return len(self._holders.keys() & quote.spans.keys())
+
+    def reserved_blocks(self, steps: float) -> int:
+        return self.span_blocks + sum(
+            lease.unshareable_blocks(lease.produced(steps)) for lease in self.leases.values()
+        )
+
+    @property
+    def prompt_blocks(self) -> int:
+        return self.span_blocks + self._unshareable_start
+
+    @property
+    def worst_blocks(self) -> int:
+        """If every answer ran to its limit."""
+        return self.span_blocks + self._unshareable_worst
+
+    def check_invariants(self) -> None:
+        leases = self.leases.values()
+        holders: dict[int, set[Lease]] = {}
+        for lease in leases:
+            for span in lease.spans:
+                holders.setdefault(span, set()).add(lease)
+        assert holders == self._holders
+        sizes = [(next(iter(group)).span_blocks, len(group)) for group in holders.values()]
+        assert self.span_blocks == sum(blocks for blocks, _ in sizes)
+        assert self.shared_blocks == sum(blocks for blocks, count in sizes if count > 1)
+        assert self.sequences == sum(lease.sequences for lease in leases)
+        assert self._unshareable_worst == sum(
+            lease.unshareable_blocks(lease.answer_limit) for lease in leases
+        )
+        assert self._unshareable_start == sum(lease.unshareable_blocks(0) for lease in leases)
+        for lease in leases:
+            assert lease.shared_spans == sum(len(holders[span]) > 1 for span in lease.spans)

@@ -1,0 +1,130 @@
+"""The prefill that has been sent to an engine and has not ended, in the order that it will run.
+
+A stream's first token or a slice's reply says that a prefill has ended. An unstreamed request says
+nothing, so its prefill is taken to end when predicted, or when a later one does.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvgate_policies.books.ledger import Lease
+from kvgate_policies.learning.speed import Speed, Work
+
+
+class Mark(NamedTuple):
+    """The start of an interval to learn from: the time, and all the prefill done by then."""
+
+    at_s: float
+    work: Work
+    prefills: int
+
+
+@dataclass(slots=True)
+class Prefill:
+    lease: Lease
+    work: Work
+    cost_s: float
+    sent: Mark
+    due_s: float
+    signals: bool
+    alone: bool
+    """No other prefill ran between its sending and its end, so its time is its own."""
+
+
+class Pipeline:
+    def __init__(self, speed: Speed) -> None:
+        self._speed = speed
+        self._prefills: dict[Lease, Prefill] = {}
+        self._done = Work()
+        self._done_count = 0
+        self._sent_s = 0.0
+
+    def __len__(self) -> int:
+        return len(self._prefills)
+
+    def __contains__(self, lease: Lease) -> bool:
+        return lease in self._prefills
+
+    def mark(self, now_s: float) -> Mark:
+        return Mark(now_s, self._done, self._done_count)
+
+    def send(self, lease: Lease, work: Work, now_s: float, *, signals: bool) -> None:
+        cost_s = self._speed.prefill_s(work)
+        start_s = now_s + self._speed.lead_s
+        if last := self._last():
+            last.alone &= now_s > last.due_s - last.cost_s / 2  # else the two may share a step
+            start_s = max(start_s, last.due_s)
+        self._sent_s += cost_s
+        prefill = Prefill(lease, work, cost_s, self.mark(now_s), start_s + cost_s, signals, last is None)
+        self._prefills[lease] = prefill
+
+    def resize(self, lease: Lease, work: Work) -> None:
+        """A prefill was sent on a bound, and its true size is now known."""
+        resized = self._prefills[lease]
+        change_s = self._speed.prefill_s(work) - resized.cost_s
+        resized.work, resized.cost_s = work, resized.cost_s + change_s
+        self._sent_s += change_s
+        for prefill in reversed(self._prefills.values()):
+            prefill.due_s += change_s
+            if prefill is resized:
+                break
+
+    def end(self, lease: Lease) -> list[Prefill]:
+        """A prefill was seen to end. Return the silent ones that must have ended before it, then it."""
+        if lease not in self._prefills:
+            return []
+        ended = []
+        for prefill in self._prefills.values():
+            if prefill.lease is lease or not prefill.signals:
+                ended.append(prefill)
+            if prefill.lease is lease:
+                break
+        return self._retire(ended)
+
+    def end_due(self, now_s: float) -> list[Prefill]:
+        """Return the silent prefills whose time has come, unless one before them is running late."""
+        ended = []
+        for prefill in self._prefills.values():
+            if prefill.due_s > now_s or (prefill.signals and self._overrun_s(prefill, now_s)):
+                break
+            if not prefill.signals:
+                ended.append(prefill)
+        return self._retire(ended) if ended else ended
+
+    def drop(self, lease: Lease) -> None:
+        self._prefills.pop(lease, None)
+
+    def backlog_s(self, now_s: float) -> float:
+        """How long until the engine has done all of it."""
+        if not (last := self._last()):
+            return 0.0
+        first = next(iter(self._prefills.values()))
+        return max(last.due_s - now_s, 0.0) + (self._overrun_s(first, now_s) if first.signals else 0.0)
+
+    def backlog_tokens(self, now_s: float) -> float:
+        return sum(
+            prefill.work.tokens * min(max((prefill.due_s - now_s) / prefill.cost_s, 0.0), 1.0)
+            for prefill in self._prefills.values()
+            if prefill.cost_s
+        )
+
+    def spent_s(self, now_s: float) -> float:
+        """The time that the engine has spent on prefill so far, as predicted."""
+        last = self._last()
+        return self._sent_s - (max(last.due_s - now_s, 0.0) if last else 0.0)
+
+    def _last(self) -> Prefill | None:
+        return next(reversed(self._prefills.values()), None)
+
+    @staticmethod
+    def _overrun_s(prefill: Prefill, now_s: float) -> float:
+        """The later a prefill is, the more may be left; but a very late one is stuck, not running."""
+        late_s = now_s - prefill.due_s
+        return late_s if 0 < late_s < 8 * prefill.cost_s else 0.0
+
+    def _retire(self, ended: list[Prefill]) -> list[Prefill]:
+        for prefill in ended:
+            del self._prefills[prefill.lease]
+            self._done = self._done.plus(prefill.work)
+        self._done_count += len(ended)
+        return ended

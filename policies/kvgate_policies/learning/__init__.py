@@ -1,0 +1,1 @@
+"""What the gate learns from traffic, so that the operator need not tune it."""

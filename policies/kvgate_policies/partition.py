@@ -1,0 +1,37 @@
+"""Cutting a list of prompts that is too big to run at once into runs that fit."""
+
+from dataclasses import replace
+
+from kvgate_policies.books.engine import Engine
+from kvgate_policies.price import Price
+
+_PART_SHARE = 0.5
+"""A part leaves the rest of the pool to other traffic."""
+
+
+def partition(price: Price, engine: Engine, answer_tokens: int) -> list[range]:
+    pool = engine.pool
+    sizes = [price.copies * pool.blocks_for(prompt.tokens + answer_tokens) for prompt in price.prompts]
+    if sum(sizes) <= pool.blocks:
+        return _halve_spikes(price, engine, range(len(sizes)))
+    runs, start, blocks = [], 0, 0
+    for index, size in enumerate(sizes):
+        if index > start and blocks + size > _PART_SHARE * pool.blocks:
+            runs.append(range(start, index))
+            start, blocks = index, 0
+        blocks += size
+    runs.append(range(start, len(sizes)))
+    return [half for run in runs for half in _halve_spikes(price, engine, run)]
+
+
+def _halve_spikes(price: Price, engine: Engine, run: range) -> list[range]:
+    def is_safe(part: range) -> bool:
+        return engine.scratch.refusal(replace(price, prompts=price.prompts[part.start : part.stop])) is None
+
+    if is_safe(run):
+        return [run]
+    longest = max(run, key=lambda index: price.prompts[index].tokens)
+    if not is_safe(range(longest, longest + 1)):
+        return [run]  # no cut would help
+    middle = len(run) // 2
+    return _halve_spikes(price, engine, run[:middle]) + _halve_spikes(price, engine, run[middle:])

@@ -1,0 +1,201 @@
+"""The requests that wait, and the order in which they are offered a place.
+
+Class comes first, then the tenant that has been served the fewest weighted tokens, then the rank
+that the policy gave. Only the front is ever looked at, so a long queue costs no more than a short one.
+
+Invariant: a waiter is in one lane of one line and in the expiry order, or in none of them.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count, islice
+from operator import attrgetter
+from typing import NamedTuple
+
+from sortedcontainers import SortedKeyList, SortedList
+
+from kvgate_policies.books.ledger import Lease
+from kvgate_policies.learning.answers import LifeTable
+from kvgate_policies.pool import PoolId
+from kvgate_policies.ticket import Priority, Tenant, Ticket
+
+_FRONT = 24
+_ROUND_TOKENS = 8192
+"""Tenants less than a round apart count as level, which leaves the policy some choice among them."""
+_MAX_TENANTS = 4096
+_serials = count()
+
+
+@dataclass(slots=True, eq=False)
+class Waiter:
+    ticket: Ticket
+    lengths: LifeTable
+    rank: float = 0.0
+    """Lower goes first."""
+    tokens: float = 0.0
+    """Prompt and expected answer."""
+    prefill_s: float = 0.0
+    engine_s: float = 0.0
+    """Its prefill, and its share of the steps that its answer will take."""
+    due_s: float = float("inf")
+    """When its first token is due."""
+    expires_s: float = float("inf")
+    elder_s: float = float("inf")
+    """When, being big, it has waited long enough to go first."""
+    quotes: dict[PoolId, Lease] = field(default_factory=dict)
+    serial: int = field(default_factory=_serials.__next__)
+
+
+class Standing(NamedTuple):
+    priority: Priority
+    rounds_ahead: int
+    rank: float
+
+
+_by_rank = attrgetter("rank", "serial")
+
+
+class _Line:
+    """The waiters for one model in one class, in a lane for each tenant."""
+
+    def __init__(self, priority: Priority) -> None:
+        self.priority = priority
+        self.lanes: dict[str, SortedKeyList[Waiter, tuple[float, int]]] = {}
+        self._served: OrderedDict[str, float] = OrderedDict()
+        self._round = 0
+        self._order: SortedList[tuple[int, float, str]] = SortedList()
+        self._places: dict[str, tuple[int, float, str]] = {}
+        self._sizes: SortedList[tuple[int, str]] = SortedList()
+
+    def add(self, waiter: Waiter) -> None:
+        name = waiter.ticket.tenant.name
+        if name not in self.lanes:
+            self.lanes[name] = SortedKeyList(key=_by_rank)
+            # Absence earns one round's head start and no more.
+            self._served[name] = max(self._served.get(name, 0.0), (self._round - 1) * _ROUND_TOKENS)
+        self._sizes.discard((len(self.lanes[name]), name))
+        self.lanes[name].add(waiter)
+        self._place(name)
+
+    def remove(self, waiter: Waiter) -> None:
+        name = waiter.ticket.tenant.name
+        self._sizes.discard((len(self.lanes[name]), name))
+        self.lanes[name].remove(waiter)
+        self._place(name)
+
+    def charge(self, tenant: Tenant, tokens: float) -> None:
+        name = tenant.name
+        served = self._served.pop(name, self._round * _ROUND_TOKENS)
+        self._round = max(self._round, self._order[0][0] if self._order else 0)
+        self._served[name] = served + tokens / tenant.weight
+        if name in self.lanes:
+            self._sizes.discard((len(self.lanes[name]), name))
+            self._place(name)
+
+    def front(self) -> Iterator[tuple[Standing, Waiter]]:
+        depth = max(_FRONT // len(self.lanes), 3)
+        for rounds, _, name in islice(self._order, _FRONT):
+            for waiter in islice(self.lanes[name], depth):
+                yield Standing(self.priority, rounds - self._round, waiter.rank), waiter
+
+    def longest_lane(self) -> "SortedKeyList[Waiter, tuple[float, int]]":
+        return self.lanes[self._sizes[-1][1]]
+
+    def _place(self, name: str) -> None:
+        if place := self._places.pop(name, None):
+            self._order.remove(place)
+        if not (lane := self.lanes[name]):
+            del self.lanes[name]
+        else:
+            served = self._served.setdefault(name, self._round * _ROUND_TOKENS)
+            self._places[name] = place = (int(served // _ROUND_TOKENS), lane[0].rank, name)
+            self._order.add(place)
+            self._sizes.add((len(lane), name))
+        while len(self._served) > _MAX_TENANTS:
+            self._served.popitem(last=False)
+
+
+def _line_key(ticket: Ticket) -> tuple[Priority, str, str | None]:
+    return ticket.priority, ticket.model, ticket.backend
+
+
+class Queue:
+    def __init__(self) -> None:
+        self.waiters: dict[Ticket, Waiter] = {}
+        """In order of arrival."""
+        self.body_bytes = 0
+        self.engine_s = 0.0
+        self._lines: dict[tuple[Priority, str, str | None], _Line] = {}
+        self._by_expiry: SortedKeyList[Waiter, tuple[float, int]] = SortedKeyList(
+            key=attrgetter("expires_s", "serial")
+        )
+        self._big: SortedKeyList[Waiter, tuple[float, int]] = SortedKeyList(
+            key=attrgetter("elder_s", "serial")
+        )
+
+    def __len__(self) -> int:
+        return len(self.waiters)
+
+    def add(self, waiter: Waiter) -> None:
+        ticket = waiter.ticket
+        self.waiters[ticket] = waiter
+        self.body_bytes += ticket.body_bytes
+        self.engine_s += waiter.engine_s
+        key = _line_key(ticket)
+        if key not in self._lines:
+            self._lines[key] = _Line(ticket.priority)
+        self._lines[key].add(waiter)
+        self._by_expiry.add(waiter)
+        if waiter.elder_s < float("inf"):
+            self._big.add(waiter)
+
+    def remove(self, waiter: Waiter) -> None:
+        ticket = waiter.ticket
+        del self.waiters[ticket]
+        self.body_bytes -= ticket.body_bytes
+        self.engine_s = self.engine_s - waiter.engine_s if self.waiters else 0.0
+        line = self._lines[_line_key(ticket)]
+        line.remove(waiter)
+        if not line.lanes:
+            del self._lines[_line_key(ticket)]
+        self._by_expiry.remove(waiter)
+        self._big.discard(waiter)
+
+    def charge(self, ticket: Ticket, tokens: float) -> None:
+        """Count tokens as served. They matter only while there is a line to share."""
+        if line := self._lines.get(_line_key(ticket)):
+            line.charge(ticket.tenant, tokens)
+
+    def postpone(self, waiter: Waiter, expires_s: float) -> None:
+        self._by_expiry.remove(waiter)
+        waiter.expires_s = expires_s
+        self._by_expiry.add(waiter)
+
+    def front(self) -> list[tuple[Standing, Waiter]]:
+        """The first few for each model and class, best first."""
+        fronts = (sorted(line.front(), key=_by_standing)[:_FRONT] for line in self._lines.values())
+        return sorted((entry for front in fronts for entry in front), key=_by_standing)
+
+    def elders(self, now_s: float) -> Iterator[Waiter]:
+        return (waiter for waiter in islice(self._big, _FRONT) if waiter.elder_s <= now_s)
+
+    def first_to_expire(self) -> Waiter | None:
+        return self._by_expiry[0] if self._by_expiry else None
+
+    def least_missed(self) -> Waiter:
+        """Whom to turn away when full: the last of the lowest class's greediest tenant."""
+        line = max(self._lines.values(), key=lambda line: (line.priority, len(line.longest_lane())))
+        return line.longest_lane()[-1]
+
+    def check_invariants(self) -> None:
+        in_lanes = [
+            waiter for line in self._lines.values() for lane in line.lanes.values() for waiter in lane
+        ]
+        assert len(in_lanes) == len(self._by_expiry) == len(self.waiters)
+        assert set(in_lanes) == set(self._by_expiry) == set(self.waiters.values()) >= set(self._big)
+        assert self.body_bytes == sum(ticket.body_bytes for ticket in self.waiters)
+
+
+def _by_standing(entry: tuple[Standing, Waiter]) -> tuple[Standing, int]:
+    return entry[0], entry[1].serial

@@ -1,0 +1,74 @@
+"""The scheduler's refusals, each with the numbers that decided it and what to do about it."""
+
+from random import Random
+
+from kvgate_policies.books.engine import Engine
+from kvgate_policies.books.ledger import Lease
+from kvgate_policies.settings import QueueLimits
+from kvgate_policies.ticket import Reason, Refusal
+
+_MAX_RETRY_S = 60.0
+"""Older SDKs ignore a longer hint."""
+
+
+def retry_after_s(fits_in_s: float, rng: Random) -> float:
+    """The SDKs add no jitter to a hint, so without ours a refused burst would come back as one."""
+    return min(max(fits_in_s, 1.0), _MAX_RETRY_S / 1.5) * rng.uniform(1.0, 1.5)
+
+
+def fits_in_s(lease: Lease, engine: Engine, now_s: float) -> float:
+    """When the forecast expects room for its prompt."""
+    steps = engine.forecast(now_s).outlook(0).steps_until(max(engine.pool.blocks - lease.blocks(0), 0))
+    return engine.pipeline.backlog_s(now_s) + steps * engine.speed.step_s
+
+
+def objection(lease: Lease, engine: Engine) -> Refusal | None:
+    """Why the request could not run on this engine even alone, if so."""
+    return _never_fits(lease) or engine.scratch.refusal(lease.price)
+
+
+def _never_fits(lease: Lease) -> Refusal | None:
+    """An estimate is no ground for refusing, and a cache that is not linear holds any one sequence."""
+    pool = lease.pool
+    tokens = lease.prompt_tokens + lease.answer_floor
+    if tokens <= pool.tokens or not lease.price.exact or pool.full_context_blocks:
+        return None
+    if lease.prompt_tokens > pool.context_tokens:
+        return None  # the engine's own error names the real cause
+    message = (
+        f"This request needs {tokens:,} tokens of KV cache, and the whole pool holds {pool.tokens:,}. "
+        "Shorten it, or give the engine a larger pool."
+    )
+    return Refusal(Reason.NEVER_FITS, message, {"needed_tokens": tokens, "pool_tokens": pool.tokens})
+
+
+def deadline(allowed_s: float, waited_s: float, retry_s: float) -> Refusal:
+    message = (
+        f"The backend is too busy to start this request within its service level of {allowed_s:.1f} s. "
+        f"Retry in {retry_s:.0f} s, or send it with 'x-priority: batch' to wait for spare capacity."
+    )
+    figures = {"deadline_s": round(allowed_s, 3), "waited_s": round(waited_s, 3)}
+    return Refusal(Reason.DEADLINE, message, figures, retry_s)
+
+
+def queue_timeout(waited_s: float, retry_s: float) -> Refusal:
+    message = f"No room came free in {waited_s:.1f} s, the longest it may wait. Retry in {retry_s:.0f} s."
+    return Refusal(Reason.QUEUE_TIMEOUT, message, {"waited_s": round(waited_s, 3)}, retry_s)
+
+
+def queue_full(limits: QueueLimits, retry_s: float) -> Refusal:
+    message = (
+        f"The queue is at its limit of {limits.max_requests:,} requests or {limits.max_bytes:,} bytes. "
+        f"Retry in {retry_s:.0f} s."
+    )
+    figures = {"max_requests": limits.max_requests, "max_bytes": limits.max_bytes}
+    return Refusal(Reason.QUEUE_FULL, message, figures, retry_s)
+
+
+def no_backend(waited_s: float, retry_s: float) -> Refusal:
+    message = f"No backend for this model came up in {waited_s:.1f} s. Retry in {retry_s:.0f} s."
+    return Refusal(Reason.NO_BACKEND, message, {"waited_s": round(waited_s, 3)}, retry_s)
+
+
+def shutting_down(retry_s: float) -> Refusal:
+    return Refusal(Reason.SHUTTING_DOWN, "The gate is shutting down. Retry the request.", {}, retry_s)

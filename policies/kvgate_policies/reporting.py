@@ -1,0 +1,73 @@
+"""Reading the books out as a `Report`."""
+
+from itertools import islice
+
+from kvgate_policies import policy
+from kvgate_policies.books.engine import Engine
+from kvgate_policies.queue import Queue
+from kvgate_policies.report import ClassReport, PoolReport, WaiterReport
+from kvgate_policies.settings import Policy
+from kvgate_policies.ticket import Priority
+
+_LISTED_WAITERS = 20
+_USUAL_STEP_TOKENS = 2048
+
+
+def pool_report(engine: Engine, now_s: float) -> PoolReport:
+    pool, ledger, speed = engine.pool, engine.ledger, engine.speed
+    tokens = pool.block_tokens
+    reserved = engine.reserved_blocks() * tokens
+    backlog = engine.pipeline.backlog_tokens(now_s)
+    # The engine allocates a prompt a step's worth at a time, and between slices holds none of it.
+    unallocated = max(backlog - (pool.step_tokens or _USUAL_STEP_TOKENS), 0)
+    for lease in engine.warming:
+        unallocated += lease.blocks(0) * tokens - lease.shared_spans * lease.price.span_tokens
+        unallocated -= lease.sent_tokens * (lease in engine.pipeline)
+        backlog += engine.work_left(lease).tokens
+    held = max(reserved - max(unallocated, 0), 0)
+    peak = max(float(engine.forecast(now_s).level(policy.deviations(engine)).max()), 0.0) * tokens
+    if engine.settings.policy is Policy.STRICT:
+        reserved = max(reserved, ledger.worst_blocks * tokens)
+    room = pool.tokens if engine.is_idle(now_s) else pool.tokens - peak
+    reading = engine.readings.last
+    return PoolReport(
+        pool=engine.id,
+        open=engine.is_open,
+        pool_tokens=pool.tokens,
+        held_tokens=round(held),
+        reserved_tokens=round(reserved),
+        forecast_peak_tokens=round(peak),
+        observed_tokens=round(reading.usage * pool.tokens) if reading else None,
+        unexplained_tokens=round(engine.readings.unexplained_blocks(now_s) * tokens),
+        admissible_prompt_tokens=int(min(max(room, 0), pool.context_tokens - 1)) * engine.is_open,
+        running_requests=len(ledger.leases),
+        running_sequences=ledger.sequences,
+        sequence_limit=engine.sequence_limit,
+        prefill_backlog_tokens=round(backlog),
+        prefill_backlog_s=backlog * speed.token_s,
+        prefill_tokens_per_s=1 / speed.token_s if speed.is_trusted else None,
+        step_s=speed.step_s if speed.is_trusted else None,
+    )
+
+
+def class_reports(queue: Queue, now_s: float) -> dict[Priority, ClassReport]:
+    reports = {}
+    for priority in Priority:
+        tickets = [ticket for ticket in queue.waiters if ticket.priority is priority]
+        oldest_s = now_s - tickets[0].arrived_s if tickets else 0.0
+        reports[priority] = ClassReport(len(tickets), sum(ticket.body_bytes for ticket in tickets), oldest_s)
+    return reports
+
+
+def longest_waiters(queue: Queue, now_s: float) -> list[WaiterReport]:
+    return [
+        WaiterReport(
+            ticket.model,
+            ticket.tenant.name,
+            ticket.priority,
+            ticket.price.prompt_tokens,
+            now_s - ticket.arrived_s,
+            ticket.waited_for,
+        )
+        for ticket in islice(queue.waiters, _LISTED_WAITERS)
+    ]
