@@ -57,6 +57,11 @@ class Card:
     def full_context_blocks(self) -> int:
         return self.blocks_for(self.context_tokens) + self.window_blocks_for(self.context_tokens)
 
+    @property
+    def longest_tokens(self) -> int:
+        """The context, less a block where the pool is so tight that the null block makes the difference."""
+        return self.context_tokens - self.block_tokens * (self.blocks == self.full_context_blocks)
+
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_tokens)
 

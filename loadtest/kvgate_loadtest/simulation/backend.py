@@ -119,7 +119,7 @@ class Backend:
             return
         if not self.up:
             self.end(exchange, Ending.UNREACHABLE)
-        elif call.prompt_tokens >= card.context_tokens:
+        elif call.prompt_tokens >= card.longest_tokens:
             self.end(exchange, Ending.TOO_LONG)
         elif self.engine.queue_limit_hit():
             self.end(exchange, Ending.OVERLOADED)
@@ -166,7 +166,7 @@ def _sequence_for(exchange: Exchange, card: Card) -> Sequence[Exchange]:
         return Sequence(
             exchange, exchange.slice_tokens, 1, hashes[: exchange.slice_tokens // card.block_tokens]
         )
-    room_tokens = card.context_tokens - call.prompt_tokens
+    room_tokens = card.longest_tokens - call.prompt_tokens
     answer_tokens = min(call.answer_tokens, call.max_tokens or room_tokens, room_tokens)
     logprobs = call.prompt_logprobs is not None
     return Sequence(exchange, call.prompt_tokens, answer_tokens, hashes, call.priority, logprobs)

@@ -12,7 +12,7 @@ from kvgate_loadtest.simulation.clock import Clock, Ticker
 from kvgate_policies.pool import Pool, PoolId
 from kvgate_policies.price import Price, Prompt, span_tokens_for
 from kvgate_policies.scheduler import Scheduler
-from kvgate_policies.scratch import ScratchLimits
+from kvgate_policies.scratch import Logits, ScratchLimits
 from kvgate_policies.settings import Settings
 from kvgate_policies.ticket import Outcome, Reason, Refuse, Start, Tenant, Ticket, Usage, Warm
 
@@ -42,6 +42,16 @@ def pool_of(card: Card, *, flags_known: bool = False) -> Pool:
         card.full_context_blocks if card.window_tokens else None,
         card.max_sequences if flags_known else None,
         card.step_tokens if flags_known else None,
+    )
+
+
+def scratch_of(card: Card) -> ScratchLimits:
+    """The limits that an operator who knew the card would set."""
+    return ScratchLimits(
+        headroom_bytes=int(card.scratch_bytes),
+        vocab_size=card.vocab_size,
+        logits=Logits(card.logit_rows, card.logit_bytes),
+        step_tokens=card.step_tokens,
     )
 
 
