@@ -77,7 +77,7 @@ def _scalar(entry: Entry, kinds: list[inspect.Type], key: str) -> object:
 
 def _shown(entry: Entry, kinds: list[inspect.Type]) -> str:
     if not isinstance(entry.value, str):
-        return {dict: "a section", list: "a list"}.get(type(entry.value), "empty")
+        return "empty" if entry.value is None else "a list" if isinstance(entry.value, list) else "a section"
     # Text where a section or a string belongs may be a misplaced secret.
     if any(isinstance(kind, (*_SECTIONS, inspect.StrType)) for kind in kinds):
         return "the text given"

@@ -17,7 +17,11 @@ _BYTE_UNITS = {
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024))
 }
-_SECOND_UNITS = {"ms": Decimal("0.001"), "s": 1, "m": 60, "min": 60, "h": 3600}
+_UNITS: Mapping[str, Mapping[str, Decimal | int]] = {
+    "bytes": _BYTE_UNITS,
+    "s": {"ms": Decimal("0.001"), "s": 1, "m": 60, "min": 60, "h": 3600},
+}
+"""What may follow a number, by the last word of its key."""
 
 
 def convert_scalar(text: str, kind: inspect.Type, key: str) -> object:
@@ -26,9 +30,7 @@ def convert_scalar(text: str, kind: inspect.Type, key: str) -> object:
         return _string(text, kind)
     text = text.strip()
     if isinstance(kind, inspect.IntType | inspect.FloatType):
-        return _number(
-            text, kind, _BYTE_UNITS if key.endswith("_bytes") else _SECOND_UNITS if key.endswith("_s") else {}
-        )
+        return _number(text, kind, _UNITS.get(key.rpartition("_")[2], {}))
     if isinstance(kind, inspect.BoolType):
         if text.lower() not in _BOOLEANS:
             raise ValueError("true or false")

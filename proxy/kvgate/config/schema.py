@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import structs
+from msgspec import field, structs
 
 from kvgate.backends.settings import BackendSettings, EngineSettings
 from kvgate.pricing.settings import PricingSettings
@@ -21,7 +21,7 @@ class Config(Settings, frozen=True, forbid_unknown_fields=True):
     """For every backend without an `api_key` of its own, so that a variable can supply it."""
     engine: EngineSettings = EngineSettings()
     server: ServerSettings = ServerSettings()
-    tenants: dict[str, TenantSettings] = {}
+    tenants: dict[str, TenantSettings] = field(default_factory=dict)
     timeouts: Timeouts = Timeouts()
     pricing: PricingSettings = PricingSettings()
     log: LogSettings = LogSettings()
@@ -44,4 +44,4 @@ class Config(Settings, frozen=True, forbid_unknown_fields=True):
     @property
     def admission(self) -> Settings:
         """The scheduler's part, alone."""
-        return Settings(**{field.name: getattr(self, field.name) for field in structs.fields(Settings)})
+        return Settings(**{name: getattr(self, name) for name in Settings.__struct_fields__})

@@ -14,7 +14,7 @@ import yaml
 from kvgate.config.errors import ConfigError
 
 _MAX_FILE_BYTES = 4 << 20
-_MAX_NODES = 500_000
+_MAX_NODES = 200_000
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 

@@ -29,8 +29,8 @@ _NOT_FOR_THE_ENGINE = _HOP_BY_HOP | {
     "host",
 }
 
-_TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
-_REQUEST_HEAD = re.compile(rf"{_TOKEN} /[^\x00-\x20\x7f]* HTTP/1\.1\r\n(?:{_TOKEN}: [^\x00\r\n]*\r\n)*\r\n")
+_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_TARGET = re.compile(r"/[^\x00-\x20\x7f]*")
 
 
 def for_engine(client_headers: MultiMapping[str]) -> CIMultiDict[str]:
@@ -58,11 +58,16 @@ def request_head(method: str, target: str, host: str, headers: Mapping[str, str]
     ]
     if body_bytes or method == "POST":
         lines.append(f"Content-Length: {body_bytes}")
-    head = "\r\n".join(lines) + "\r\n\r\n"
-    if head.count("\n") != len(lines) + 1 or not _REQUEST_HEAD.fullmatch(head):
+    text, names = "".join(lines), method + "".join(headers)
+    if (
+        "\r" in text
+        or "\n" in text
+        or "\0" in text
+        or not (_TOKEN.fullmatch(names) and _TARGET.fullmatch(target))
+    ):
         raise UnsafeHeader("a header or the path holds a character that HTTP forbids")
     try:
         # aiohttp keeps bytes that are not UTF-8 as surrogates, and this restores them.
-        return head.encode("utf-8", "surrogateescape")
+        return "\r\n".join([*lines, "\r\n"]).encode("utf-8", "surrogateescape")
     except UnicodeEncodeError:
         raise UnsafeHeader("a header or the path is not valid Unicode") from None
