@@ -46,7 +46,7 @@ class TenantSettings(Struct, frozen=True, forbid_unknown_fields=True):
     key_env: str | None = None
     """An environment variable that holds the tenant's keys, separated by white space."""
     key_file: str | None = None
-    """A file that holds the tenant's keys, separated by white space."""
+    """A file with one key on each line. A line that starts with `#` is a comment."""
     weight: Annotated[float, Meta(ge=1e-3, le=1e6)] = 1.0
     max_priority: Literal["interactive", "standard", "batch"] = "interactive"
     pool_share: Annotated[float, Meta(gt=0, le=1)] = 1.0

@@ -1,0 +1,134 @@
+"""Reads request bodies, within limits on the size of each, the time it takes, and all of them together."""
+
+import asyncio
+import zlib
+from typing import Self
+
+from aiohttp import HttpVersion11, web
+from aiohttp.http import HttpProcessingError
+
+from kvgate.protocol.errors import GateError
+from kvgate.server.settings import ServerSettings
+
+# A socket's buffer holds as much anyway, and so big uploads never hold up an ordinary request.
+_UNCOUNTED_BYTES = 64 << 10
+_INFLATE_STEP_BYTES = 1 << 20
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+
+class Intake:
+    """The room for bodies that are being read or priced.
+
+    Bytes count as they arrive, so a declared length claims nothing. When the room is full, uploads
+    pause, except for one, so that half-read bodies can never be all that is holding it.
+    """
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self.settings = settings
+        self.held_bytes = 0
+        self._overdrawn_by: Upload | None = None
+        self._freed = asyncio.Event()
+
+    def upload(self, http: web.BaseRequest) -> "Upload":
+        return Upload(self, http)
+
+    async def wait_for_room(self, upload: "Upload") -> None:
+        while self.held_bytes > self.settings.max_reading_bytes and self._overdrawn_by is not upload:
+            if self._overdrawn_by is None:
+                self._overdrawn_by = upload
+            else:
+                self._freed.clear()
+                await self._freed.wait()
+
+    def give_back(self, upload: "Upload", held_bytes: int) -> None:
+        self.held_bytes -= held_bytes
+        if self._overdrawn_by is upload:
+            self._overdrawn_by = None
+        self._freed.set()
+
+
+class Upload:
+    """One body. It counts against the intake until the `with` block ends."""
+
+    __slots__ = ("_held_bytes", "_http", "_intake", "_paused")
+
+    def __init__(self, intake: Intake, http: web.BaseRequest) -> None:
+        self._intake = intake
+        self._http = http
+        self._held_bytes = 0
+        self._paused = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._held_bytes:
+            self._intake.give_back(self, self._held_bytes)
+
+    async def read(self) -> bytes:
+        """The whole body, decompressed."""
+        http, settings = self._http, self._intake.settings
+        declared_bytes = http.content_length
+        self._check_size(declared_bytes or 0)
+        encoding = http.headers.get("Content-Encoding", "identity").lower()
+        if encoding not in ("identity", "gzip", "deflate"):
+            raise GateError(415, "unsupported_encoding", "Content-Encoding must be gzip, deflate or absent.")
+        try:
+            is_small = declared_bytes is not None and declared_bytes <= _UNCOUNTED_BYTES
+            if is_small and encoding == "identity" and http.content.is_eof():
+                return http.content.read_nowait()
+            async with asyncio.timeout(settings.body_timeout_s):
+                body = await self._receive()
+                return body if encoding == "identity" else await self._inflate(body)
+        except TimeoutError:
+            raise self._too_slow(settings.body_timeout_s) from None
+        except (web.RequestPayloadError, HttpProcessingError, zlib.error):
+            message = "The body does not match its Content-Encoding, Content-Length or chunk framing."
+            raise GateError(400, "unreadable_body", message) from None
+
+    async def _receive(self) -> bytes:
+        http = self._http
+        expects_continue = http.headers.get("Expect", "").lower() == "100-continue"
+        if expects_continue and http.version >= HttpVersion11 and http.transport is not None:
+            http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        body = bytearray()
+        while piece := await http.content.readany():
+            await self._add(body, piece)
+        return bytes(body)
+
+    async def _inflate(self, compressed: bytes) -> bytes:
+        inflater, body = zlib.decompressobj(_GZIP_OR_ZLIB), bytearray()
+        for start in range(0, len(compressed), _INFLATE_STEP_BYTES):
+            rest = compressed[start : start + _INFLATE_STEP_BYTES]
+            while piece := inflater.decompress(rest, _INFLATE_STEP_BYTES):
+                await self._add(body, piece)
+                rest = inflater.unconsumed_tail
+                await asyncio.sleep(0)
+            if inflater.unused_data:
+                break
+        if not inflater.eof or inflater.unused_data:
+            raise zlib.error
+        return bytes(body)
+
+    async def _add(self, body: bytearray, piece: bytes) -> None:
+        self._check_size(len(body) + len(piece))
+        body += piece
+        if len(body) > _UNCOUNTED_BYTES:
+            self._held_bytes += len(piece)
+            self._intake.held_bytes += len(piece)
+            self._paused = True
+            await self._intake.wait_for_room(self)
+            self._paused = False
+
+    def _check_size(self, body_bytes: int) -> None:
+        limit = self._intake.settings.max_body_bytes
+        if body_bytes > limit:
+            message = f"The body is over {limit} bytes. Send less, or raise server.max_body_bytes."
+            raise GateError(413, "body_too_large", message, {"max_body_bytes": limit})
+
+    def _too_slow(self, timeout_s: float) -> GateError:
+        if self._paused:
+            message = f"For {timeout_s:g} s the gate had no room to read so large a body. Retry shortly."
+            return GateError(503, "gate_overloaded", message, retry_after_s=1.0)
+        message = f"The body did not arrive within {timeout_s:g} s (server.body_timeout_s)."
+        return GateError(408, "body_timeout", message, {"body_timeout_s": timeout_s})

@@ -1,0 +1,158 @@
+"""One client request as it moves through the gate, and what the client is told about it."""
+
+import math
+import os
+from time import monotonic
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from kvgate.backends.adapter import STEERING_HEADERS
+from kvgate.backends.backend import Backend
+from kvgate.pricing.pricer import Model
+from kvgate.pricing.request import Request
+from kvgate.protocol.routes import Route
+from kvgate.server.keys import Account
+from kvgate.server.merged_relay import MergedRelay
+from kvgate.telemetry.record import RequestRecord
+from kvgate.transport.headers import for_engine
+from kvgate.transport.progress import Progress
+from kvgate.transport.relay import Relay
+from kvgate_policies.price import Price
+from kvgate_policies.ticket import Ticket, Usage
+
+_MAX_REQUEST_ID_CHARS = 200
+_FINGERPRINT_BYTES = 1 << 20
+
+
+class Call:
+    """The annotated attributes are filled in as the handler learns them."""
+
+    __slots__ = (
+        "account",
+        "arrived_s",
+        "body",
+        "http",
+        "key_is_ours",
+        "model",
+        "pinned_to",
+        "record",
+        "relay",
+        "request",
+        "route",
+    )
+    account: Account
+    request: Request
+    model: Model
+
+    def __init__(self, http: web.BaseRequest, route: Route, relay: Relay, *, key_is_ours: bool) -> None:
+        self.http = http
+        self.route = route
+        self.relay: Relay | MergedRelay = relay
+        self.key_is_ours = key_is_ours
+        """The client's key is the gate's to check, and must not reach an engine."""
+        self.arrived_s = monotonic()
+        self.body = b""
+        self.pinned_to: str | None = None
+        self.record = RequestRecord(
+            _request_id(http), route.name, traceparent=http.headers.get("traceparent")
+        )
+
+    @property
+    def target(self) -> str:
+        return self.http.rel_url.raw_path_qs
+
+    @property
+    def fingerprint(self) -> tuple[int, int, int]:
+        """Equal for a retry of the same request. Hashing all of a huge body would stall the loop."""
+        return len(self.body), hash(self.body[:_FINGERPRINT_BYTES]), hash(self.body[-_FINGERPRINT_BYTES:])
+
+    def ticket(self, price: Price, *, committed: bool = False) -> Ticket:
+        return Ticket(
+            self.model.name,
+            self.route.name,
+            price,
+            monotonic() if committed else self.arrived_s,
+            streamed=self.request.streamed,
+            tenant=self.account.tenant,
+            priority=self.record.priority,
+            body_bytes=len(self.body),
+            patience_s=_seconds(self.http.headers.get("x-stainless-read-timeout")),
+            backend=self.pinned_to,
+            committed=committed,
+        )
+
+    def drop_own_priority(self) -> None:
+        """Some routes obey the body's `priority` despite the header. Of two equal keys, the last wins."""
+        if self.request.priority:
+            self.body = self.body.rstrip().removesuffix(b"}") + b',"priority":0}'
+
+    def authorization_for(self, backend: Backend) -> str | None:
+        return backend.settings.authorization if self.key_is_ours else self.http.headers.get("Authorization")
+
+    def headers_for(self, backend: Backend, rank: int | None = None) -> CIMultiDict[str]:
+        """The client's headers, steered to one of the backend's engines if `rank` is given."""
+        headers = for_engine(self.http.headers)
+        if self.key_is_ours:
+            headers.popall("Authorization", None)
+            headers.popall("x-api-key", None)
+            if authorization := backend.settings.authorization:
+                headers["Authorization"] = authorization
+        claimed_priority = headers.get("x-vllm-priority")
+        for name in STEERING_HEADERS:
+            headers.popall(name, None)
+        if rank is None:
+            return headers
+        headers.update(backend.headers(rank, self.record.priority))
+        # A client that speaks to the engine in its own terms, with the engine's key, is obeyed as before.
+        if not self.key_is_ours and "x-priority" not in headers:
+            if claimed_priority is not None:
+                headers["x-vllm-priority"] = claimed_priority
+            elif self.request.priority is not None:
+                headers.popall("x-vllm-priority", None)
+        return headers
+
+    def explanation(self) -> dict[str, str]:
+        """Reply headers. Cache hits and slices stay out: they would tell what others have sent."""
+        record = self.record
+        headers = {"x-request-id": record.request_id}
+        if (price := record.price) is not None:
+            limit = "" if price.answer_limit is None else f", answer_limit={price.answer_limit}"
+            prompt = "prompt_tokens" if price.exact else "prompt_tokens_estimate"
+            headers["x-kvgate-price"] = f"{prompt}={price.prompt_tokens}{limit}, sequences={price.sequences}"
+            headers["x-kvgate-wait-ms"] = str(round(record.wait_s * 1000))
+            headers["x-kvgate-reason"] = record.refusal_code or record.waited_for.value
+        if record.would is not None:
+            headers["x-kvgate-would"] = record.would.value
+        return headers
+
+    def note_stream(self, ticket: Ticket, progress: Progress) -> None:
+        record = self.record
+        record.events += ticket.events
+        record.stall_s = max(record.stall_s, progress.worst_gap_s)
+        if record.first_token_s is None and progress.first_token_s is not None:
+            record.first_token_s = progress.first_token_s - self.arrived_s
+
+    def note_usage(self, usage: Usage) -> None:
+        if (so_far := self.record.usage) is not None:
+            usage = Usage(
+                so_far.prompt_tokens + usage.prompt_tokens, so_far.answer_tokens + usage.answer_tokens
+            )
+        self.record.usage = usage
+
+
+def _request_id(http: web.BaseRequest) -> str:
+    given = http.headers.get("x-request-id")
+    if given and len(given) <= _MAX_REQUEST_ID_CHARS and given.isascii() and given.isprintable():
+        return given
+    return os.urandom(12).hex()
+
+
+def _seconds(header: str | None) -> float | None:
+    if header is None:
+        return None
+    try:
+        seconds = float(header)
+    except ValueError:
+        return None
+    return seconds if 0 < seconds < math.inf else None

@@ -1,0 +1,216 @@
+"""Puts the gate together, starts it, reloads it and stops it.
+
+async with Gate(config) as gate:
+    await gate.wait_ready()
+    ...  # Send requests to gate.url.
+"""
+
+import asyncio
+import ipaddress
+import os
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from random import Random
+from time import monotonic
+from typing import Self
+
+from aiohttp import web
+from msgspec import structs
+
+from kvgate.backends.backend import Backend
+from kvgate.backends.fleet import Fleet
+from kvgate.config.errors import ConfigError
+from kvgate.config.schema import Config
+from kvgate.pricing.pricer import Pricer
+from kvgate.protocol.errors import GateError
+from kvgate.protocol.routes import Dialect
+from kvgate.server.admission import Admission
+from kvgate.server.body import Intake
+from kvgate.server.engines import Engines
+from kvgate.server.handler import Handler
+from kvgate.server.keys import Accounts
+from kvgate.server.listener import Listener, drop_stalled_peers, listen, tls_context, url_of
+from kvgate.server.refusals import SHUTTING_DOWN, error_response, no_backend, out_of_descriptors
+from kvgate.telemetry.admin import admin_app
+from kvgate.telemetry.hub import Telemetry
+from kvgate_policies.scheduler import Scheduler
+from kvgate_policies.settings import Policy
+
+_FIXED_AT_START = ("host", "port", "admin_host", "admin_port", "idle_timeout_s")
+_LAST_WORDS_S = 1.0
+
+
+class Gate:
+    url: str
+    admin_url: str
+
+    def __init__(self, config: Config, environ: Mapping[str, str] = os.environ) -> None:
+        """Needs a running loop. This, entering and `reload` raise `ConfigError`."""
+        _require_backends(config)
+        self.config = config
+        self._environ = environ
+        accounts = Accounts(config.tenants, environ)
+        self._tls = tls_context(config.server)
+        self._ready = asyncio.Event()
+        self._cleanup = AsyncExitStack()
+
+        self.scheduler = Scheduler(config.admission, Random())
+        self.admission = Admission(self.scheduler)
+        self.fleet = Fleet(self.scheduler, changed=self._on_fleet_change, hung=self._on_hang)
+        try:
+            self.telemetry = Telemetry(
+                config.admission, config.log, lambda: self.scheduler.report(monotonic()), self.fleet
+            )
+        except OSError as error:
+            raise _bad_log_file(error) from None
+        self.intake = Intake(config.server)
+        self._pricer = Pricer(config.pricing)
+        self._engines = Engines(self.fleet, self._pricer, config.timeouts)
+        self._handler = Handler(
+            self.admission, self._engines, self._pricer, self.telemetry, self.intake, accounts
+        )
+        self._handler.observing = config.policy is Policy.OBSERVE
+        self.listener = Listener(self._answer, self._engines.in_flight, config.server)
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as cleanup:
+            cleanup.callback(self.telemetry.close)
+            cleanup.callback(self._pricer.close)
+            cleanup.callback(self.admission.stop_timer)
+            await cleanup.enter_async_context(self.fleet)
+            await self._configure_fleet(self.config)
+            cleanup.callback(self._engines.close)
+            cleanup.push_async_callback(self._handler.stored.close)
+            cleanup.push_async_callback(_cancel, asyncio.create_task(self.telemetry.run()))
+            await self._open_main_port(cleanup)
+            await self._open_admin_port(cleanup)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        """Ends whatever is still running with an error. To let it finish, `drain` first."""
+        await self._cleanup.aclose()
+
+    async def wait_ready(self) -> None:
+        await self._ready.wait()
+
+    async def drain(self) -> None:
+        """Turn away all that has not started, and give the rest until the deadline to finish."""
+        self._handler.draining = self.telemetry.draining = True
+        self.scheduler.refuse_waiters(monotonic())
+        self.admission.decide()
+        await self.listener.wait_until_idle(self.config.server.shutdown_timeout_s)
+
+    async def reload(self, config: Config) -> list[str]:
+        """Take a new config, or none of it. Returns the changed keys that need a restart."""
+        _require_backends(config)
+        old, fixed = self.config, [*_FIXED_AT_START]
+        accounts = Accounts(config.tenants, self._environ)
+        if (tls_context(config.server) is None) != (self._tls is None):
+            fixed += ["tls_cert_file", "tls_key_file"]
+        kept = {key: was for key in fixed if (was := getattr(old.server, key)) != getattr(config.server, key)}
+        config = structs.replace(config, server=structs.replace(config.server, **kept))
+        try:
+            self.telemetry.configure(config.admission, config.log)
+            await self._configure_fleet(config)
+        except OSError as error:
+            raise _bad_log_file(error) from None
+        except ConfigError:
+            self.telemetry.configure(old.admission, old.log)
+            raise
+
+        self.config = config
+        if self._tls is not None and config.server.tls_cert_file and "tls_cert_file" not in kept:
+            self._tls.load_cert_chain(config.server.tls_cert_file, config.server.tls_key_file, password="")
+        self._handler.accounts = accounts
+        self._handler.observing = config.policy is Policy.OBSERVE
+        self.intake.settings = config.server
+        self._pricer.configure(config.pricing)
+        self._engines.configure(config.timeouts)
+        self.scheduler.configure(config.admission)
+        self.admission.decide()
+        return [f"server.{key}" for key in kept]
+
+    async def _answer(self, http: web.BaseRequest) -> web.StreamResponse:
+        refusal = None
+        if self._handler.draining:
+            refusal = GateError.from_refusal(SHUTTING_DOWN)
+        elif self.listener.is_full:
+            refusal = out_of_descriptors()
+        if http.method not in ("GET", "HEAD") or http.path not in ("/health", "/ready"):
+            return await self._handler.handle(http, refusal=refusal)
+        if http.path == "/ready" and (refusal or not self.fleet.ready):
+            return error_response(http, refusal or no_backend(), Dialect.OPENAI)
+        return web.Response()
+
+    def _on_fleet_change(self) -> None:
+        self._engines.follow_fleet()
+        if self.fleet.ready:
+            self._ready.set()
+        else:
+            self._ready.clear()
+        self.admission.decide()
+
+    def _on_hang(self, backend: Backend) -> None:
+        self._engines.abort("the backend stopped making progress", backend)
+
+    async def _configure_fleet(self, config: Config) -> None:
+        try:
+            await self.fleet.configure(config.backends, config.engine)
+        except ValueError as error:
+            raise ConfigError("backends", str(error)) from None
+
+    async def _open_main_port(self, cleanup: AsyncExitStack) -> None:
+        settings = self.config.server
+        server = await listen(self.listener, settings.host, settings.port, "--port", self._tls)
+        cleanup.push_async_callback(self._close_main_port, server)
+        drop_stalled_peers(server, self.config.timeouts.slow_client_s)
+        self.url = url_of(server, "https" if self._tls else "http")
+
+    async def _close_main_port(self, server: asyncio.Server) -> None:
+        server.close()
+        self._handler.draining = True
+        self.admission.refuse_all(SHUTTING_DOWN)
+        self._engines.abort("the gate shut down before the answer was complete")
+        await self.listener.wait_until_idle(_LAST_WORDS_S)
+        self.listener.pre_shutdown()
+        await self.listener.shutdown(_LAST_WORDS_S)
+
+    async def _open_admin_port(self, cleanup: AsyncExitStack) -> None:
+        settings = self.config.server
+        port = settings.admin_port
+        if port is None:
+            port = settings.port + 1 if settings.port else 0
+        runner = web.AppRunner(
+            admin_app(self.telemetry, loopback_only=is_loopback(settings.admin_host)),
+            access_log=None,
+            keepalive_timeout=settings.idle_timeout_s,
+            shutdown_timeout=_LAST_WORDS_S,
+        )
+        await runner.setup()
+        cleanup.push_async_callback(runner.cleanup)
+        assert runner.server is not None
+        server = await listen(runner.server, settings.admin_host, port, "--admin-port")
+        cleanup.callback(server.close)
+        self.admin_url = url_of(server)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _require_backends(config: Config) -> None:
+    if not config.backends:
+        raise ConfigError("backends", "none is given. Name one, as in --backend http://127.0.0.1:8000")
+
+
+def _bad_log_file(error: OSError) -> ConfigError:
+    return ConfigError("log.file", f"cannot be opened: {error.strerror}")
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])

@@ -1,0 +1,345 @@
+"""A request's life, from top to bottom: route, key, read, price, queue, admit, relay, release.
+
+A client that hangs up cancels its handler wherever it is waiting. Everything that a request holds
+(room for its body, its lease, its connection to the engine) is therefore held by a `with` block.
+"""
+
+import asyncio
+import logging
+from functools import partial
+from time import monotonic
+
+from aiohttp import web
+
+from kvgate.backends.backend import Backend, Fault
+from kvgate.backends.settings import EngineKind
+from kvgate.pricing.pricer import Pricer
+from kvgate.protocol.errors import GateError
+from kvgate.protocol.routes import MODELS, Api, Dialect, Handling, Route, find_route
+from kvgate.protocol.split import Split, price_of_part
+from kvgate.protocol.usage import find_counts, find_response_id
+from kvgate.server.admission import Admission, Lease
+from kvgate.server.body import Intake
+from kvgate.server.call import Call
+from kvgate.server.engines import Engines, status_in_stream
+from kvgate.server.keys import Accounts, BackendKeys
+from kvgate.server.merged_relay import MergedRelay
+from kvgate.server.refusals import SHUTTING_DOWN, bad_gateway, error_response
+from kvgate.server.stored import StoredResponses
+from kvgate.server.unpriced import Unpriced
+from kvgate.telemetry.hub import Telemetry
+from kvgate.transport.downstream import Downstream
+from kvgate.transport.errors import Broken, ClientGone, NotSent, UnsafeHeader, UpstreamError
+from kvgate.transport.progress import Progress
+from kvgate.transport.relay import Relay
+from kvgate_policies.price import Price
+from kvgate_policies.ticket import Outcome, Refuse, Start, Ticket, Warm
+
+logger = logging.getLogger(__name__)
+
+_MAX_SEND_ATTEMPTS = 8
+
+
+class Handler:
+    def __init__(
+        self,
+        admission: Admission,
+        engines: Engines,
+        pricer: Pricer,
+        telemetry: Telemetry,
+        intake: Intake,
+        accounts: Accounts,
+    ) -> None:
+        self.accounts = accounts
+        self.observing = False
+        """Under the `observe` policy, what the gate would refuse is left to the engine to judge."""
+        self.draining = False
+        self.stored = StoredResponses(engines)
+        self._admission = admission
+        self._engines = engines
+        self._fleet = engines.fleet
+        self._pricer = pricer
+        self._telemetry = telemetry
+        self._intake = intake
+        self._backend_keys = BackendKeys()
+        self._unpriced = Unpriced(engines, pricer, self.stored)
+
+    async def handle(self, http: web.BaseRequest, *, refusal: GateError | None = None) -> web.StreamResponse:
+        """Answer a request, with `refusal` if the gate has no room for it at all."""
+        if (route := _route_of(http)) is None:
+            message = "The gate does not serve this route. Its docs list those that are open."
+            return error_response(http, GateError(404, "route_closed", message), Dialect.OPENAI)
+        try:
+            relay = Relay(http, self._engines.timeouts)
+        except ClientGone:
+            return web.Response()
+        call = Call(http, route, relay, key_is_ours=self.accounts.holds_keys)
+        try:
+            if refusal is not None:
+                raise refusal
+            return await self._serve(call)
+        except ClientGone:
+            return web.Response()
+        except Exception as error:
+            return await self._answer_error(call, error)
+        finally:
+            if route.handling is Handling.PRICED:
+                call.record.duration_s = monotonic() - call.arrived_s
+                self._telemetry.finish(call.record)
+
+    async def _serve(self, call: Call) -> web.StreamResponse:
+        if call.http.method == "OPTIONS":  # A browser's preflight has no key, and the engine sets CORS.
+            await self._unpriced.forward(call)
+            return await call.relay.finish()
+        await self._identify(call)
+        if call.route is MODELS:
+            return await self._unpriced.list_models(call)
+
+        with self._intake.upload(call.http) as upload:
+            call.body = await upload.read()
+            if call.route.handling is not Handling.PRICED or not await self._understand(call):
+                await self._unpriced.forward(call)
+                return await call.relay.finish()
+            ticket, is_bound = await self._price(call)
+
+        if is_bound:
+            await self._run_while_counting(call, ticket)
+        elif len(runs := self._partition(call, ticket)) > 1:
+            await self._run_in_parts(call, ticket.price, runs)
+        else:
+            with self._admission.lease(ticket) as lease:
+                await self._run(call, lease, call.body)
+        return await call.relay.finish()
+
+    # Key
+
+    async def _identify(self, call: Call) -> None:
+        headers, record = call.http.headers, call.record
+        call.account = self.accounts.identify(headers)
+        if not call.key_is_ours:
+            await self._backend_keys.require(headers.get("Authorization"), self._fleet.backends.values())
+        record.tenant = call.account.tenant.name
+        record.priority = call.account.priority_for(headers.get("x-priority"), lenient=self.observing)
+
+    # Read and price
+
+    async def _understand(self, call: Call) -> bool:
+        """Work out what is asked of which model. False if the engine is to judge that instead."""
+        try:
+            request = call.request = await self._pricer.read(call.route, call.body)
+            model = call.model = await self._engines.find_model(request.model)
+        except GateError:
+            if self.observing:
+                return False
+            raise
+        call.record.model, call.record.streamed = model.name, request.streamed
+        if call.key_is_ours:
+            call.drop_own_priority()
+        elif len(self._fleet.backends) > 1:  # A key for one model is no key for another.
+            authorization = call.http.headers.get("Authorization")
+            await self._backend_keys.require(authorization, self._fleet.serving(model.name))
+        if request.previous_response_id:
+            owner = await self.stored.locate(
+                call, request.previous_response_id, self._fleet.serving(model.name)
+            )
+            call.pinned_to = owner.name if owner else None
+        return True
+
+    async def _price(self, call: Call) -> tuple[Ticket, bool]:
+        """A ticket, and whether its price is a mere upper bound, which does only if it starts at once."""
+        if (price := self._pricer.quote(call.request, call.model)) is not None:
+            call.record.price, ticket = price, call.ticket(price)
+            if price.exact:
+                return ticket, False
+            may_be_held_back = price.prompt_logprobs is not None or self._fleet.quarantined()
+            if not may_be_held_back and self._admission.scheduler.has_ample_room(ticket, monotonic()):
+                return ticket, True
+        return call.ticket(await self._count(call)), False
+
+    async def _count(self, call: Call) -> Price:
+        tokenize = partial(self._engines.tokenize, call)
+        call.record.price = await self._pricer.count(call.request, call.model, tokenize)
+        return call.record.price
+
+    def _partition(self, call: Call, ticket: Ticket) -> list[range]:
+        # One prompt that is too long fails the whole list, which the engine must say before any part runs.
+        if call.request.listing is None or ticket.price.longest_prompt_tokens >= call.model.context_tokens:
+            return []
+        return self._admission.scheduler.partition(ticket)
+
+    # Queue and admit
+
+    async def _run_while_counting(self, call: Call, ticket: Ticket) -> None:
+        async def reprice() -> None:
+            lease.reprice(await self._count(call))
+
+        with self._admission.lease(ticket) as lease:
+            counting = asyncio.create_task(reprice())
+            try:
+                await self._run(call, lease, call.body)
+            finally:
+                counting.cancel()
+
+    async def _run_in_parts(self, call: Call, price: Price, runs: list[range]) -> None:
+        assert call.request.listing is not None
+        split = await Split.make(call.request.listing, call.body, runs)
+        call.relay = MergedRelay(Downstream(call.http, self._engines.timeouts.slow_client_s), split)
+        call.record.parts = len(runs)
+        for run, body in zip(runs, split.bodies, strict=True):
+            ticket = call.ticket(price_of_part(price, run), committed=run is not runs[0])
+            with self._admission.lease(ticket) as lease:
+                await self._run(call, lease, body)
+            if lease.outcome is not Outcome.COMPLETED:
+                return
+
+    async def _run(self, call: Call, lease: Lease, body: bytes) -> None:
+        """See one ticket through. Only what never reached an engine is sent again."""
+        if self.draining and not lease.ticket.committed:
+            raise GateError.from_refusal(SHUTTING_DOWN)
+        try:
+            for attempt in range(1, _MAX_SEND_ATTEMPTS + 1):
+                start = await self._wait_for_start(call, lease)
+                try:
+                    return await self._relay(call, lease, start, body)
+                except NotSent:
+                    if attempt == _MAX_SEND_ATTEMPTS:
+                        lease.outcome = Outcome.FAILED
+                        raise
+                    lease.requeue()
+        finally:
+            call.record.outcome = lease.outcome
+
+    async def _wait_for_start(self, call: Call, lease: Lease) -> Start:
+        record, ticket, since_s = call.record, lease.ticket, monotonic()
+        try:
+            while True:
+                # Before the wait and after it: an engine may have died of this request's twin meanwhile.
+                self._check_quarantine(call, ticket)
+                decision = await lease.next_decision()
+                if isinstance(decision, Refuse):
+                    raise GateError.from_refusal(decision.refusal)
+                self._check_quarantine(call, ticket)
+                if isinstance(decision, Start):
+                    record.pool, record.would = decision.pool, record.would or decision.would
+                    return decision
+                await self._warm(call, lease, decision)
+        finally:
+            if not ticket.committed:
+                record.wait_s += monotonic() - since_s
+                record.waited_for = ticket.waited_for
+
+    def _check_quarantine(self, call: Call, ticket: Ticket) -> None:
+        if (refusal := self._fleet.held_back(ticket, call.fingerprint)) is not None:
+            if not self.observing:
+                raise GateError.from_refusal(refusal)
+            call.record.would = refusal.reason
+
+    async def _warm(self, call: Call, lease: Lease, warm: Warm) -> None:
+        """Put a prefix of the prompt in the engine's cache. A failure only ends the slicing."""
+        if (backend := self._fleet.backends.get(warm.pool.backend)) is None:
+            return lease.warmed(ok=False)
+        call.record.slices += 1
+        body, outcome = call.request.slice_body(warm.tokens), Outcome.CANCELLED
+        backend.sent(lease.ticket, call.fingerprint)
+        try:
+            sending = self._engines.send(call, backend, warm.pool.engine, "POST", "/v1/completions", body)
+            with await sending as reply:
+                counts = find_counts(await reply.read())
+            if reply.status >= 500:
+                outcome = _blame(backend, reply.status)
+            lease.warmed(ok=reply.status == 200, cached_tokens=counts and counts.cached_tokens)
+        except (UpstreamError, GateError) as error:
+            if isinstance(error, Broken):
+                outcome = _blame(backend, None)
+            lease.warmed(ok=False)
+        finally:
+            backend.ended(lease.ticket, outcome)
+
+    # Relay and release
+
+    async def _relay(self, call: Call, lease: Lease, start: Start, body: bytes) -> None:
+        if (backend := self._fleet.backends.get(start.pool.backend)) is None:
+            raise NotSent("the backend has been removed")
+        ticket, relay = lease.ticket, call.relay
+        progress = Progress(ticket, call.route.dialect, lease.first_token)
+        backend.sent(ticket, call.fingerprint)
+        try:
+            with await self._engines.send(
+                call, backend, start.pool.engine, "POST", call.target, body
+            ) as reply:
+                call.record.status = reply.status
+                await relay.carry(reply, call.explanation(), progress)
+            self._settle(call, lease, backend, reply.status, reply.is_event_stream)
+        except Broken:
+            lease.outcome = _blame(backend, None)
+            raise
+        finally:
+            backend.ended(ticket, lease.outcome)
+            call.note_stream(ticket, progress)
+            if call.route.api is Api.RESPONSES and (response_id := find_response_id(relay.opening)):
+                self.stored.remember(response_id, backend)
+                if call.request.background:
+                    self.stored.follow(call, response_id, backend, lease)
+
+    def _settle(self, call: Call, lease: Lease, backend: Backend, status: int, streamed: bool) -> None:
+        """Read the outcome and the usage from the end of a reply."""
+        tail = call.relay.tail
+        if streamed and status == 200:
+            # Other engines may end a good stream without a mark.
+            marks_end = backend.facts is not None and backend.facts.kind is not EngineKind.GENERIC
+            if marks_end and not call.route.dialect.has_ended(tail):
+                raise Broken("the backend ended its stream before the answer")
+            status = status_in_stream(tail)
+        if status != 200:
+            lease.outcome = _blame(backend, status)
+            return
+        lease.outcome = Outcome.COMPLETED
+        if (counts := find_counts(tail)) is not None:
+            lease.usage = counts.usage
+            call.note_usage(counts.usage)
+            if call.record.parts == 1:
+                stored_id = find_response_id(call.relay.opening) if call.route.api is Api.RESPONSES else None
+                self._pricer.learn(call.request, call.model, counts.usage, stored_id)
+
+    async def _answer_error(self, call: Call, cause: Exception) -> web.StreamResponse:
+        record, error = call.record, _as_gate_error(cause)
+        if call.relay.started or error.status in (500, 502, 504):
+            record.outcome = Outcome.FAILED
+        else:
+            record.refusal_code = error.code
+        if call.relay.started:
+            return await call.relay.fail(error.event(call.route.dialect))
+        record.status = error.status
+        return error_response(call.http, error, call.route.dialect, call.explanation())
+
+
+def _route_of(http: web.BaseRequest) -> Route | None:
+    path = http.rel_url.raw_path
+    if http.method != "OPTIONS":
+        return find_route(http.method, path)
+    asked_about = find_route(http.headers.get("Access-Control-Request-Method", ""), path)
+    return asked_about and Route("OPTIONS", path, Handling.PASS)
+
+
+def _blame(backend: Backend, status: int | None) -> Outcome:
+    """Tell the fleet of an error status, or of a broken exchange, if it casts doubt on the backend."""
+    if status is None:
+        backend.report(Fault.BROKEN)
+    elif status == 503:
+        backend.report(Fault.UNAVAILABLE)
+    elif status >= 500:
+        backend.report(Fault.ENGINE_ERROR)
+    elif status != 429:
+        return Outcome.CANCELLED  # The engine turned it down, and did no work.
+    return Outcome.OVERLOADED if status in (429, 503) else Outcome.FAILED
+
+
+def _as_gate_error(cause: Exception) -> GateError:
+    if isinstance(cause, GateError):
+        return cause
+    if isinstance(cause, UpstreamError):
+        return bad_gateway(cause)
+    if isinstance(cause, UnsafeHeader):
+        return GateError(400, "invalid_header", f"The request cannot be forwarded: {cause}.")
+    logger.error("A request failed on a bug in the gate", exc_info=cause)
+    return GateError(500, "internal_error", "The gate failed. Its log has the cause.")

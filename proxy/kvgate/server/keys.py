@@ -1,0 +1,179 @@
+"""Who a client is. Either the gate holds the keys, or the backends do and it asks them.
+
+Keys are kept and looked up only as digests under a secret of this process, so the time that a
+comparison takes says nothing about any key.
+"""
+
+import asyncio
+import hashlib
+import os
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from time import monotonic
+from typing import NamedTuple
+
+from kvgate.backends.backend import Backend
+from kvgate.backends.control import BackendError
+from kvgate.config.errors import ConfigError
+from kvgate.protocol.errors import GateError
+from kvgate.server.refusals import no_backend
+from kvgate.server.settings import TenantSettings
+from kvgate_policies.ticket import Priority, Tenant
+
+_SECRET = os.urandom(32)
+_PRIORITIES = {priority.name.lower(): priority for priority in Priority}
+_MAX_TENANT_CHARS = 128
+_MAX_KEY_FILE_BYTES = 1 << 20
+_MAX_VERDICTS = 10_000
+_MAX_CHECKS_AT_ONCE = 8
+_TRUST_S = 60.0
+_DISTRUST_S = 5.0
+
+
+class Account(NamedTuple):
+    tenant: Tenant
+    max_priority: Priority = Priority.INTERACTIVE
+
+    def priority_for(self, claimed: str | None, *, lenient: bool = False) -> Priority:
+        """What an `x-priority` header asks for, as far as the account allows."""
+        name = claimed.lower() if claimed else "standard"
+        if name not in _PRIORITIES and not lenient:
+            raise GateError(400, "invalid_priority", "x-priority must be interactive, standard or batch.")
+        return max(_PRIORITIES.get(name, Priority.STANDARD), self.max_priority)
+
+
+class Accounts:
+    """The `tenants` of the config, with their keys if they have any."""
+
+    def __init__(self, tenants: Mapping[str, TenantSettings], environ: Mapping[str, str]) -> None:
+        self._by_name = {"default": Account(Tenant())}
+        self._by_key: dict[bytes, Account] = {}
+        # Not `bool(self._by_key)`: revoking the last key must not open the gate.
+        self.holds_keys = any(each.key_env or each.key_file for each in tenants.values())
+        for name, settings in tenants.items():
+            tenant = Tenant(name, settings.weight, settings.pool_share)
+            account = self._by_name[name] = Account(tenant, _PRIORITIES[settings.max_priority])
+            for key in _read_keys(f"tenants.{name}", settings, environ):
+                owner = self._by_key.setdefault(_digest(key), account)
+                if owner is not account:
+                    raise ConfigError(f"tenants.{name}", f"has a key that {owner.tenant.name} has too")
+
+    def identify(self, headers: Mapping[str, str]) -> Account:
+        if not self.holds_keys:
+            name = headers.get("x-tenant", "")[:_MAX_TENANT_CHARS] or "default"
+            return self._by_name.get(name) or Account(Tenant(_printable(name)))
+        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
+        for key in (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            if account := self._by_key.get(_digest(key)):
+                return account
+        raise _unauthorized("as `Authorization: Bearer KEY` or `x-api-key: KEY`")
+
+
+class BackendKeys:
+    """Asks the backends about each new key, so that a stranger gets no further than without the gate."""
+
+    def __init__(self) -> None:
+        # Apart, so that a flood of wrong keys cannot push out the right ones.
+        self._accepted = _Verdicts()
+        self._rejected = _Verdicts()
+        self._checks = asyncio.Semaphore(_MAX_CHECKS_AT_ONCE)
+
+    async def require(self, authorization: str | None, backends: Collection[Backend]) -> None:
+        """Return only if one of the backends takes the key, or wants none."""
+        for backend in backends:
+            if backend.wants_key is False:
+                return
+        key = _digest(authorization or "")
+        if any(self._accepted.is_fresh(backend, key) for backend in backends):
+            return
+        verdicts = []
+        for backend in sorted(backends, key=lambda backend: not backend.up):
+            verdicts.append(await self._verdict(backend, key, authorization))
+            if verdicts[-1]:
+                return
+        if False in verdicts:
+            raise _unauthorized("as `Authorization: Bearer KEY`")
+        raise no_backend()
+
+    async def _verdict(self, backend: Backend, key: bytes, authorization: str | None) -> bool | None:
+        """None if the backend cannot be asked."""
+        async with self._checks:
+            if self._accepted.is_fresh(backend, key):
+                return True
+            if self._rejected.is_fresh(backend, key):
+                return False
+            try:
+                accepted = await backend.accepts(authorization)
+            except BackendError:
+                # Those whom it knew may wait for it to come back.
+                if not self._accepted.forget(backend, key):
+                    return None
+                accepted = True
+        if accepted:
+            self._accepted.keep(backend, key, _TRUST_S)
+        else:
+            self._accepted.forget(backend, key)
+            self._rejected.keep(backend, key, _DISTRUST_S)
+        return accepted
+
+
+class _Verdicts:
+    def __init__(self) -> None:
+        self._expiry_s: OrderedDict[tuple[str, bytes], float] = OrderedDict()
+
+    def is_fresh(self, backend: Backend, key: bytes) -> bool:
+        return self._expiry_s.get((backend.name, key), 0.0) > monotonic()
+
+    def keep(self, backend: Backend, key: bytes, for_s: float) -> None:
+        self.forget(backend, key)
+        self._expiry_s[backend.name, key] = monotonic() + for_s
+        if len(self._expiry_s) > _MAX_VERDICTS:
+            self._expiry_s.popitem(last=False)
+
+    def forget(self, backend: Backend, key: bytes) -> bool:
+        """Says whether there was a verdict, however old."""
+        return self._expiry_s.pop((backend.name, key), None) is not None
+
+
+def _read_keys(place: str, settings: TenantSettings, environ: Mapping[str, str]) -> list[str]:
+    """No error quotes a value: a key may have been pasted where its variable or file should be named."""
+    keys = []
+    if settings.key_env:
+        keys += environ.get(settings.key_env, "").split()
+        if not keys:
+            raise ConfigError(f"{place}.key_env", "names a variable that is unset or empty")
+    if settings.key_file:
+        keys += _read_key_file(f"{place}.key_file", Path(settings.key_file))
+    if not all(key.isascii() and key.isprintable() for key in keys):
+        raise ConfigError(place, "has a key that is not printable ASCII")
+    return keys
+
+
+def _read_key_file(place: str, path: Path) -> list[str]:
+    try:
+        if path.exists() and not path.is_file():
+            raise ConfigError(place, "is not a regular file")
+        if path.stat().st_size > _MAX_KEY_FILE_BYTES:
+            raise ConfigError(place, f"is longer than {_MAX_KEY_FILE_BYTES} bytes")
+        lines = path.read_text("utf-8-sig").splitlines()
+    except OSError as error:
+        raise ConfigError(place, f"cannot be read: {error.strerror}") from None
+    except ValueError:
+        raise ConfigError(place, "is not UTF-8 text") from None
+    keys = [line.strip() for line in lines if line.strip() and not line.lstrip().startswith("#")]
+    if any(len(key.split()) > 1 for key in keys):
+        raise ConfigError(place, "must hold one key on each line, and nothing beside it")
+    return keys
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.blake2s(key.encode("utf-8", "surrogatepass"), key=_SECRET).digest()
+
+
+def _printable(name: str) -> str:
+    return name if name.isprintable() else ascii(name)[1:-1]
+
+
+def _unauthorized(how: str) -> GateError:
+    return GateError(401, "invalid_api_key", f"The API key is missing or wrong. Send a valid one {how}.")

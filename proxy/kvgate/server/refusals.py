@@ -1,0 +1,43 @@
+"""The errors that are no fault of the request, and how any error of the gate's becomes a reply."""
+
+from random import uniform
+
+from aiohttp import web
+
+from kvgate.protocol.errors import GateError
+from kvgate.protocol.routes import Dialect
+from kvgate.transport.errors import Silent, UpstreamError
+from kvgate_policies.ticket import Reason, Refusal
+
+SHUTTING_DOWN = Refusal(Reason.SHUTTING_DOWN, "The gate is shutting down. Retry.", retry_after_s=1.0)
+
+
+def error_response(
+    http: web.BaseRequest, error: GateError, dialect: Dialect, headers: dict[str, str] | None = None
+) -> web.Response:
+    response = web.Response(
+        status=error.status, body=error.body(dialect), headers=error.headers() | (headers or {})
+    )
+    if error.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    # A 503 should send the client to another gate, and an unread body would be taken for a request.
+    if error.status == 503 or not http.content.is_eof():
+        response.force_close()
+    return response
+
+
+def bad_gateway(error: UpstreamError) -> GateError:
+    if isinstance(error, Silent):
+        return GateError(504, "backend_timeout", f"The request was given up: {error}.")
+    return GateError(502, "backend_failed", f"The request failed: {error}.")
+
+
+def no_backend() -> GateError:
+    return GateError(
+        503, Reason.NO_BACKEND, "No backend can serve this now. Retry shortly.", retry_after_s=uniform(1, 3)
+    )
+
+
+def out_of_descriptors() -> GateError:
+    message = "The gate has too many connections open. Retry shortly, or raise its limit on open files."
+    return GateError(503, "gate_overloaded", message, retry_after_s=uniform(1, 3))
