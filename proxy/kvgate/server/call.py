@@ -13,7 +13,7 @@ from kvgate.pricing.pricer import Model
 from kvgate.pricing.request import Request
 from kvgate.protocol.routes import Route
 from kvgate.server.keys import Account
-from kvgate.server.merged_relay import MergedRelay
+from kvgate.server.parts import MergedRelay
 from kvgate.telemetry.record import RequestRecord
 from kvgate.transport.headers import for_engine
 from kvgate.transport.progress import Progress
@@ -34,6 +34,7 @@ class Call:
         "body",
         "http",
         "key_is_ours",
+        "merged",
         "model",
         "pinned_to",
         "record",
@@ -48,7 +49,9 @@ class Call:
     def __init__(self, http: web.BaseRequest, route: Route, relay: Relay, *, key_is_ours: bool) -> None:
         self.http = http
         self.route = route
-        self.relay: Relay | MergedRelay = relay
+        self.relay = relay
+        self.merged: MergedRelay | None = None
+        """Takes the place of `relay` if the request is split."""
         self.key_is_ours = key_is_ours
         """The client's key is the gate's to check, and must not reach an engine."""
         self.arrived_s = monotonic()

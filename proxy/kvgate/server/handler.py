@@ -23,7 +23,7 @@ from kvgate.server.body import Intake
 from kvgate.server.call import Call
 from kvgate.server.engines import Engines, status_in_stream
 from kvgate.server.keys import Accounts, BackendKeys
-from kvgate.server.merged_relay import MergedRelay
+from kvgate.server.parts import MergedRelay, PartRelay, two_at_a_time
 from kvgate.server.refusals import SHUTTING_DOWN, bad_gateway, error_response
 from kvgate.server.stored import StoredResponses
 from kvgate.server.unpriced import Unpriced
@@ -32,6 +32,7 @@ from kvgate.transport.downstream import Downstream
 from kvgate.transport.errors import Broken, ClientGone, NotSent, UnsafeHeader, UpstreamError
 from kvgate.transport.progress import Progress
 from kvgate.transport.relay import Relay
+from kvgate.transport.reply import Reply
 from kvgate_policies.price import Price
 from kvgate_policies.ticket import Outcome, Refuse, Start, Ticket, Warm
 
@@ -105,10 +106,10 @@ class Handler:
         if is_bound:
             await self._run_while_counting(call, ticket)
         elif len(runs := self._partition(call, ticket)) > 1:
-            await self._run_in_parts(call, ticket.price, runs)
+            return await self._run_in_parts(call, ticket.price, runs)
         else:
             with self._admission.lease(ticket) as lease:
-                await self._run(call, lease, call.body)
+                await self._run(call, lease, call.body, call.relay)
         return await call.relay.finish()
 
     # Key
@@ -176,23 +177,28 @@ class Handler:
         with self._admission.lease(ticket) as lease:
             counting = asyncio.create_task(reprice())
             try:
-                await self._run(call, lease, call.body)
+                await self._run(call, lease, call.body, call.relay)
             finally:
                 counting.cancel()
 
-    async def _run_in_parts(self, call: Call, price: Price, runs: list[range]) -> None:
+    async def _run_in_parts(self, call: Call, price: Price, runs: list[range]) -> web.StreamResponse:
         assert call.request.listing is not None
         split = await Split.make(call.request.listing, call.body, runs)
-        call.relay = MergedRelay(Downstream(call.http, self._engines.timeouts.slow_client_s), split)
-        call.record.parts = len(runs)
-        for run, body in zip(runs, split.bodies, strict=True):
-            ticket = call.ticket(price_of_part(price, run), committed=run is not runs[0])
-            with self._admission.lease(ticket) as lease:
-                await self._run(call, lease, body)
-            if lease.outcome is not Outcome.COMPLETED:
-                return
+        merged = call.merged = MergedRelay(Downstream(call.http, self._engines.timeouts.slow_client_s), split)
+        admitted = asyncio.Event()
 
-    async def _run(self, call: Call, lease: Lease, body: bytes) -> None:
+        async def run_part(part: int) -> Outcome:
+            ticket = call.ticket(price_of_part(price, runs[part]), committed=part > 0)
+            with self._admission.lease(ticket) as lease:
+                lease.on_start = admitted.set
+                await self._run(call, lease, split.bodies[part], PartRelay(merged, part))
+            return lease.outcome
+
+        call.record.parts = len(runs)
+        call.record.outcome = await two_at_a_time(len(runs), run_part, admitted)
+        return await merged.finish()
+
+    async def _run(self, call: Call, lease: Lease, body: bytes, relay: Relay | PartRelay) -> None:
         """See one ticket through. Only what never reached an engine is sent again."""
         if self.draining and not lease.ticket.committed:
             raise GateError.from_refusal(SHUTTING_DOWN)
@@ -200,7 +206,7 @@ class Handler:
             for attempt in range(1, _MAX_SEND_ATTEMPTS + 1):
                 start = await self._wait_for_start(call, lease)
                 try:
-                    return await self._relay(call, lease, start, body)
+                    return await self._relay(call, lease, start, body, relay)
                 except NotSent:
                     if attempt == _MAX_SEND_ATTEMPTS:
                         lease.outcome = Outcome.FAILED
@@ -257,10 +263,12 @@ class Handler:
 
     # Relay and release
 
-    async def _relay(self, call: Call, lease: Lease, start: Start, body: bytes) -> None:
+    async def _relay(
+        self, call: Call, lease: Lease, start: Start, body: bytes, relay: Relay | PartRelay
+    ) -> None:
         if (backend := self._fleet.backends.get(start.pool.backend)) is None:
             raise NotSent("the backend has been removed")
-        ticket, relay = lease.ticket, call.relay
+        ticket = lease.ticket
         progress = Progress(ticket, call.route.dialect, lease.first_token)
         backend.sent(ticket, call.fingerprint)
         try:
@@ -269,7 +277,7 @@ class Handler:
             ) as reply:
                 call.record.status = reply.status
                 await relay.carry(reply, call.explanation(), progress)
-            self._settle(call, lease, backend, reply.status, reply.is_event_stream)
+            self._settle(call, lease, backend, reply, relay.tail)
         except Broken:
             lease.outcome = _blame(backend, None)
             raise
@@ -281,10 +289,10 @@ class Handler:
                 if call.request.background:
                     self.stored.follow(call, response_id, backend, lease)
 
-    def _settle(self, call: Call, lease: Lease, backend: Backend, status: int, streamed: bool) -> None:
+    def _settle(self, call: Call, lease: Lease, backend: Backend, reply: Reply, tail: bytes) -> None:
         """Read the outcome and the usage from the end of a reply."""
-        tail = call.relay.tail
-        if streamed and status == 200:
+        status = reply.status
+        if reply.is_event_stream and status == 200:
             # Other engines may end a good stream without a mark.
             marks_end = backend.facts is not None and backend.facts.kind is not EngineKind.GENERIC
             if marks_end and not call.route.dialect.has_ended(tail):
@@ -302,13 +310,13 @@ class Handler:
                 self._pricer.learn(call.request, call.model, counts.usage, stored_id)
 
     async def _answer_error(self, call: Call, cause: Exception) -> web.StreamResponse:
-        record, error = call.record, _as_gate_error(cause)
-        if call.relay.started or error.status in (500, 502, 504):
+        record, relay, error = call.record, call.merged or call.relay, _as_gate_error(cause)
+        if relay.started or error.status in (500, 502, 504):
             record.outcome = Outcome.FAILED
         else:
             record.refusal_code = error.code
-        if call.relay.started:
-            return await call.relay.fail(error.event(call.route.dialect))
+        if relay.started:
+            return await relay.fail(error.event(call.route.dialect))
         record.status = error.status
         return error_response(call.http, error, call.route.dialect, call.explanation())
 

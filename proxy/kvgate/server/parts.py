@@ -1,0 +1,128 @@
+"""Runs the parts of a split request, and carries their replies to the client as one."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from time import monotonic
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from kvgate.protocol.split import Split
+from kvgate.protocol.usage import TAIL_BYTES
+from kvgate.transport.downstream import Downstream
+from kvgate.transport.errors import Broken, ClientGone
+from kvgate.transport.headers import for_client
+from kvgate.transport.progress import Progress
+from kvgate.transport.reply import Reply
+from kvgate_policies.ticket import Outcome
+
+
+async def two_at_a_time(
+    parts: int, run_part: Callable[[int], Awaitable[Outcome]], admitted: asyncio.Event
+) -> Outcome:
+    """A part takes half a pool, so two keep it full. The first to fail ends the other.
+
+    No other part is queued until the first has been `admitted`, so that a refusal wastes no work.
+    """
+    indices = iter(range(parts))
+
+    async def lane(*, leads: bool) -> Outcome:
+        if not leads:
+            await admitted.wait()
+        for index in indices:
+            if (outcome := await run_part(index)) is not Outcome.COMPLETED:
+                return outcome
+        return Outcome.COMPLETED
+
+    lanes = [asyncio.create_task(lane(leads=leads)) for leads in (True, False)]
+    try:
+        for ended in asyncio.as_completed(lanes):
+            if (outcome := await ended) is not Outcome.COMPLETED:
+                return outcome
+        return Outcome.COMPLETED
+    finally:
+        for task in lanes:
+            task.cancel()
+        await asyncio.gather(*lanes, return_exceptions=True)
+
+
+class MergedRelay:
+    """The client's half of a `Relay`. Each `PartRelay` is an engine's half."""
+
+    def __init__(self, client: Downstream, split: Split) -> None:
+        self._client = client
+        self._split = split
+        self._merger = split.stream()
+        self._bodies = [b""] * len(split.runs)
+        self._headers: CIMultiDict[str] = CIMultiDict()
+        self._error: web.Response | None = None
+
+    @property
+    def started(self) -> bool:
+        return self._client.response is not None
+
+    async def take_events(self, part: int, events: bytes) -> None:
+        if not self._client.write(self._merger.feed(part, events)):
+            await self._client.drain()
+
+    async def take_head(self, reply: Reply, extra_headers: Mapping[str, str]) -> None:
+        if self.started:
+            if reply.status != 200:
+                raise Broken(f"the backend answered a later part of the request with status {reply.status}")
+            return
+        self._headers = for_client(reply.headers)
+        self._headers.popall("Content-Length", None)
+        self._headers.update(extra_headers)
+        if reply.status == 200 and reply.is_event_stream:
+            await self._client.start(200, self._headers)
+
+    def take_body(self, part: int, status: int, body: bytes) -> None:
+        if status == 200:
+            self._bodies[part] = body
+        elif self._error is None:  # The engine's objection to a part stands for the whole.
+            self._error = web.Response(status=status, headers=self._headers, body=body)
+
+    async def finish(self) -> web.StreamResponse:
+        if self.started and self._error is not None:
+            raise Broken(f"the backend answered a part of the request with status {self._error.status}")
+        with suppress(ClientGone):
+            if self.started:
+                self._client.write(self._merger.finish())
+                await self._client.end()
+            elif self._error is not None:
+                await self._client.send_whole(self._error)
+            else:
+                body = await self._split.merge(self._bodies)
+                await self._client.send_whole(web.Response(headers=self._headers, body=body))
+        assert self._client.response is not None
+        return self._client.response
+
+    async def fail(self, error_event: bytes) -> web.StreamResponse:
+        assert self._client.response is not None
+        with suppress(ClientGone):
+            self._client.write(error_event)
+            await self._client.end()
+        return self._client.response
+
+
+class PartRelay:
+    opening = b""
+    """No route that names its replies can be split."""
+
+    def __init__(self, merged: MergedRelay, part: int) -> None:
+        self.tail = b""
+        """The end of the part's reply, as the engine sent it."""
+        self._merged = merged
+        self._part = part
+
+    async def carry(self, reply: Reply, extra_headers: Mapping[str, str], progress: Progress) -> None:
+        await self._merged.take_head(reply, extra_headers)
+        if reply.status != 200 or not reply.is_event_stream:
+            self.tail = await reply.read()
+            self._merged.take_body(self._part, reply.status, self.tail)
+            return
+        async for events in reply.read_events():
+            self.tail = self.tail[-TAIL_BYTES:] + events
+            progress.note(events, monotonic())
+            await self._merged.take_events(self._part, events)
