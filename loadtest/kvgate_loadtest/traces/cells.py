@@ -91,7 +91,7 @@ class TimeColumn:
         if not _TIME_OF_DAY.search(text):
             raise ValueError("is not a number or a date with hours and minutes")
         try:
-            return datetime.fromisoformat(text)
+            return datetime.fromisoformat(f"{text[:8]}T{text[8:]}" if _COMPACT_DATE.fullmatch(text) else text)
         except ValueError:
             day_first = self._is_day_first(text)
         try:

@@ -109,7 +109,7 @@ def _csv_header(line: str, is_header: Callable[[Collection[str]], bool]) -> tupl
 def _csv_rows(
     path: Path, lines: Iterator[str], lines_above: int, columns: list[str], delimiter: str
 ) -> Iterator[tuple[int, Row]]:
-    uncommented = ("\n" if line.startswith("#") else line.strip(" ") for line in lines)
+    uncommented = ("\n" if _is_remark(line, delimiter) else line.strip(" ") for line in lines)
     reader = csv.reader(uncommented, delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
@@ -123,6 +123,11 @@ def _csv_rows(
         raise LoadError(f"{path}, line {lines_above + reader.line_num}: {error}") from error
 
 
+def _is_remark(line: str, delimiter: str) -> bool:
+    """A comment or a code fence, but not a row that begins with a spreadsheet's `#N/A`."""
+    return line.startswith(("# ", "```")) or (line.startswith("#") and delimiter not in line)
+
+
 def _is_header_again(cells: list[str], columns: list[str]) -> bool:
     """Files joined with `cat` repeat it."""
     return not cells[0][:1].isdigit() and [column_key(cell) for cell in cells] == columns
@@ -130,7 +135,7 @@ def _is_header_again(cells: list[str], columns: list[str]) -> bool:
 
 def _json_rows(lines: Iterator[str], first_number: int) -> Iterator[tuple[int, Row | None]]:
     for number, line in enumerate(lines, first_number):
-        if line.strip():
+        if line.strip() and not _is_remark(line, ","):
             yield number, _json_row(line)
 
 

@@ -17,6 +17,7 @@ from kvgate_loadtest.workloads.capacity import Capacity
 from kvgate_loadtest.workloads.synthetic import Synthetic, poisson
 
 TOO_LONG = "too long for the model"
+_MOST_SYNTHETIC_REQUESTS = 20_000_000
 
 Source = str | Synthetic | Path
 """A built-in workload's name, a workload file's contents, or a trace."""
@@ -111,9 +112,12 @@ class Load:
             )
             return (replace(call, at_s=at_s) for call, at_s in timed), shape.rate_scale, math.inf
         workload = built_in(source, self.capacity) if isinstance(source, str) else source
-        speed = shape.rate_scale
+        speed, own_rate = shape.rate_scale, workload.mean_rate(self.capacity)
         if shape.rate is not None:
-            if not (own_rate := workload.mean_rate(self.capacity)):
+            if not own_rate:
                 raise LoadError("--rate cannot apply to a workload of single bursts")
             speed *= shape.rate / own_rate
+        expected = own_rate * (shape.start_s + speed * (shape.duration_s or workload.duration_s))
+        if _MOST_SYNTHETIC_REQUESTS < min(expected, shape.max_requests or expected) < math.inf:
+            raise LoadError(f"that would be about {expected:.2g} requests; lower the rate or the duration")
         return workload.calls(self.capacity, shape.seed), speed, workload.duration_s

@@ -1,0 +1,197 @@
+import asyncio
+import json
+import re
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import aiohttp
+import pytest
+from click.testing import CliRunner
+
+from kvgate.backends.settings import BackendSettings
+from kvgate.cli import demo, gauge, main
+from kvgate.config.schema import Config
+from kvgate.gpu.memory import GpuMemory
+from kvgate.server.gate import Gate
+from kvgate.server.settings import ServerSettings
+from kvgate.telemetry.settings import LogSettings
+
+MANUAL = Path(__file__).parents[2] / "docs" / "loadtest.md"
+MARKUP = "<script>[red]$x_$"
+
+
+def kvgate(*words):
+    return CliRunner().invoke(main, [*words[0].split(), *map(str, words[1:])], catch_exceptions=False)
+
+
+def json_of(result):
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+async def launch(*words):
+    pipe = asyncio.subprocess.PIPE
+    return await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "kvgate", *words, stdout=pipe, stderr=pipe
+    )
+
+
+@pytest.fixture
+def workload(tmp_path):
+    path = tmp_path / "two tenants.yaml"
+    stream = "{bursts: {requests: 3}, prompt_tokens: %d, answer_tokens: 20, tenant: '%s'}"
+    path.write_text(f"streams: [{stream % (5000, MARKUP)}, {stream % (100, 'chat')}]")
+    return path
+
+
+def test_simulate_gives_every_contender_the_same_load_and_the_gate_beats_bare():
+    runs = json_of(kvgate("simulate overload --duration 60 --json"))["runs"]
+    assert [run["label"] for run in runs] == ["bare", "limits", "cap", "forecast"]
+    assert {run["offered"] for run in runs} == {runs[0]["load"]["requests"]}
+    assert runs[-1]["goodput"] > runs[0]["goodput"] + 0.2
+
+
+def test_only_a_threshold_that_was_asked_for_fails_the_command():
+    command = "simulate overload --duration 40 --policy bare"
+    assert [
+        kvgate(command + flag).exit_code for flag in ("", " --min-goodput 0.01", " --min-goodput 0.9")
+    ] == [0, 0, 1]
+
+
+@pytest.mark.parametrize(("ramp", "grows"), [("rate", "requests"), ("context", "prompt_tokens")])
+def test_a_ramp_stops_at_the_first_miss_and_names_the_step_before(ramp, grows):
+    summary = json_of(kvgate(f"simulate chat --policy bare --duration 60 --json --ramp {ramp}"))
+    *passed, missed = summary["runs"]
+    assert min(run["goodput"] for run in passed) >= 0.9 > missed["goodput"]
+    assert summary["ramp"]["highest"]["bare"] == passed[-1]["load"]
+    assert missed["load"][grows] > passed[-1]["load"][grows]
+    assert missed["kv_peak"] > passed[0]["kv_peak"]
+
+
+def test_the_manuals_workload_file_plays(tmp_path):
+    path = tmp_path / "workload.yaml"
+    path.write_text(re.search(r"```yaml\n(.*?)```", MANUAL.read_text(), re.S)[1])
+    [run] = json_of(kvgate("simulate --policy bare --json", path))["runs"]
+    assert set(run["tenants"]) == {"default", "reports"}
+
+
+def test_reports_keep_names_as_text_and_load_nothing(workload, tmp_path):
+    page, plot = tmp_path / "report.html", tmp_path / "plot.png"
+    result = kvgate("simulate --policy bare", workload, "--report", page, "--plot", plot)
+    assert MARKUP in result.stdout
+    html = page.read_text()
+    assert "<svg" in html
+    assert "&lt;script&gt;" in html
+    assert not re.search(r'<script|(href|src)="(?!#|data:)', html)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.system
+def test_the_page_shows_in_a_browser_at_phone_width(workload, tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    report, complaints = tmp_path / "report.html", []
+    kvgate("simulate --ramp --policy bare", workload, "--report", report)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 390, "height": 800})
+        page.on("console", complaints.append)
+        page.goto(report.as_uri())
+        assert page.locator("svg").count() == 2
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert not complaints
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("simulate brust", "built-in workload"),
+        ("simulate chat --rate nan", "finite"),
+        ("simulate chat --report missing/report.html", "not a folder"),
+        ("simulate chat --pool-tokens 1000 --context-tokens 5000", "cannot hold"),
+        ("simulate chat --duration 1e-9", "no requests"),
+        ("loadtest chat --url localhost", "http://HOST:PORT"),
+    ],
+)
+def test_a_slip_stops_the_command_before_any_load(command, message):
+    result = kvgate(command)
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_a_slip_in_a_workload_file_is_named(workload):
+    workload.write_text(workload.read_text().replace("tenant", "tennant"))
+    assert "did you mean `streams[0].tenant`" in kvgate("simulate", workload).stderr
+
+
+async def test_compare_finds_the_engine_behind_the_gate(engine, workload, monkeypatch):
+    async def one_gpu(source):
+        return [GpuMemory("GPU-0", "card", total_bytes=80, free_bytes=10)]
+
+    monkeypatch.setattr(gauge.NvmlSource, "read", one_gpu)
+    config = Config(
+        backends=(BackendSettings(engine.url),),
+        server=ServerSettings(port=0),
+        log=LogSettings(requests=False),
+    )
+    async with Gate(config) as gate:
+        await gate.wait_ready()
+        command = f"loadtest --url {gate.url} --compare {engine.url} --label gated --label bare --json"
+        summary = json_of(await asyncio.to_thread(kvgate, command, workload))
+    assert summary["capacity"]["pool_tokens"] == pytest.approx(engine.card.pool_tokens, rel=0.01)
+    assert summary["answer_length"] == "max-tokens"
+    for run, label in zip(summary["runs"], ("gated", "bare"), strict=True):
+        assert (run["label"], run["offered"], run["errors"], run["refusals"]) == (label, 6, {}, {})
+        assert (run["preemptions"], run["gpu_peak_bytes"]) == (0, 70)
+
+
+async def test_prompt_logprobs_are_sent_only_with_the_flag(engine):
+    def sent():
+        return any(b"prompt_logprobs" in request.body for request in engine.requests)
+
+    command = (
+        f"loadtest logprobs --url {engine.url} --prefill-rate 2500 --step-ms 42 --start 49.9 --duration 0.2"
+    )
+    refused = await asyncio.to_thread(kvgate, command)
+    assert "--allow-crash" in refused.stderr
+    assert not sent()
+    assert (await asyncio.to_thread(kvgate, command, "--allow-crash")).exit_code == 0
+    assert sent()
+
+
+async def test_ctrl_c_still_reports(engine, tmp_path):
+    trace = tmp_path / "trace.csv"
+    trace.write_text("time,input,output\n0,100,1\n0.1,100,30000\n3600,100,1\n")
+    process = await launch("loadtest", str(trace), "--url", engine.url, "--json")
+    await engine.until(lambda: any(b"30000" in request.body for request in engine.requests))
+    process.send_signal(signal.SIGINT)
+    stdout, _ = await process.communicate()
+    [run] = json.loads(stdout)["runs"]
+    assert (process.returncode, run["interrupted"]) == (0, True)
+    assert "still in flight" in run["warnings"][-1]
+    await engine.until(lambda: engine.running == 0)
+
+
+def test_the_demo_shows_both_sides_and_says_that_it_is_simulated(monkeypatch):
+    monkeypatch.setattr(demo, "_ARRIVALS_S", 0.5)
+    table = kvgate("demo").stdout
+    assert "simulated" in table
+    assert re.search(r"without kvgate +with kvgate", table)
+    assert re.search(r"Requests offered +([1-9]\d*) +\1 ", table)
+    assert re.search(r"Failed +0 +0", table)
+
+
+async def test_the_watched_demo_serves_its_status_page_until_ctrl_c():
+    process = await launch("demo", "--watch")
+    try:
+        await process.stdout.readuntil(b"Status page: ")
+        url = (await process.stdout.readline()).decode().strip()
+        async with aiohttp.ClientSession() as session, session.get(url) as reply:
+            assert (reply.status, reply.content_type) == (200, "text/html")
+    finally:
+        process.send_signal(signal.SIGINT)
+        _, stderr = await process.communicate()
+    assert process.returncode == 0
+    assert b"Traceback" not in stderr

@@ -1,0 +1,129 @@
+import asyncio
+from contextlib import asynccontextmanager
+
+import aiohttp
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from kvgate_loadtest.call import Call, Result
+from kvgate_loadtest.errors import LoadError
+from kvgate_loadtest.experiment import DEFAULT_SLO
+from kvgate_loadtest.live.client import AnswerLength, Endpoint, Exchange
+from kvgate_loadtest.live.probe import probe
+from kvgate_loadtest.live.prompts import Prompts
+from kvgate_loadtest.live.runner import play
+from kvgate_loadtest.run import Run
+
+ROLE = 'data: {"choices": [{"delta": {"role": "assistant", "content": ""}}]}\n\n'
+TOKEN = 'data: {"choices": [{"delta": {"content": " a"}}]}\n\n'
+LAST = 'data: {"choices": [{"delta": {}, "finish_reason": "stop"}]}\n\ndata: [DONE]\n\n'
+
+
+@asynccontextmanager
+async def serving(handler):
+    app = web.Application()
+    app.router.add_post("/v1/chat/completions", handler)
+    async with TestServer(app) as server:
+        yield Endpoint(str(server.make_url("")), "any")
+
+
+async def played(calls, endpoint):
+    run = Run("", DEFAULT_SLO)
+    await play(calls, run, endpoint, Prompts())
+    return run
+
+
+async def check_lengths(url, answer_length):
+    probed = await probe(Endpoint(url, answer_length=answer_length))
+    async with aiohttp.ClientSession() as session:
+        for call in Call(0, 100, 7), Call(0, 1500, 3, spans=(1, 2)), Call(0, 512, 1, (1,), streamed=False):
+            exchange = Exchange(Result(call), lambda: 0.0)
+            await exchange.send(session, url, probed.endpoint.body(call, probed.prompts.text(call, 0)))
+            assert exchange.result.answered
+            assert exchange.usage.prompt_tokens == call.prompt_tokens
+            assert exchange.result.received_tokens == call.answer_tokens
+
+
+@pytest.mark.parametrize("answer_length", AnswerLength)
+async def test_prompts_and_answers_have_the_stated_length(engine, answer_length):
+    await check_lengths(engine.url, answer_length)
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("answer_length", AnswerLength)
+async def test_prompts_and_answers_have_the_stated_length_on_vllm(vllm_url, answer_length):
+    await check_lengths(vllm_url, answer_length)
+
+
+async def test_prompts_share_only_their_spans_and_nothing_across_runs(engine):
+    calls = [Call(0, 600, 1, spans=(1,))] * 2 + [Call(0, 600, 1)]
+    for _ in range(2):
+        await played(calls, Endpoint(engine.url, engine.model, answer_length=AnswerLength.STOP_AFTER))
+    texts = [request.json["messages"][0]["content"].split() for request in engine.requests]
+    assert len({tuple(words[:512]) for words in texts}) == len({tuple(words[:16]) for words in texts}) == 4
+    assert len({tuple(words) for words in texts}) == 6
+    assert not any("max_tokens" in request.json for request in engine.requests)
+
+
+async def test_every_request_is_sent_though_none_has_been_answered():
+    everyone = asyncio.Barrier(150)
+
+    async def answer(request):
+        await everyone.wait()
+        return web.Response(text=TOKEN + LAST)
+
+    async with serving(answer) as endpoint:
+        run = await played([Call(0, 10, 2)] * 150, endpoint)
+    assert run.all.answered == 150
+
+
+async def test_a_late_send_counts_in_latency_and_brings_a_warning(engine):
+    run = await played([Call(-60, 10, 1)], Endpoint(engine.url, engine.model))
+    assert run.all.first_token_s.items[0] > 60
+    assert "fell behind" in run.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("status", "text", "tokens", "refusal", "error"),
+    [
+        (200, ROLE + ": keep-alive\n\n" + TOKEN + LAST, 2, None, None),
+        (200, ROLE + TOKEN, 1, None, "the stream ended early"),
+        (200, ROLE + 'data: {"error": {"code": 503}}\n\n', 0, "HTTP 503", None),
+        (200, TOKEN + 'data: {"error": {"code": 500}}\n\n', 1, None, "HTTP 500"),
+        (200, "data: {broken\n\n", 0, None, "an unreadable reply"),
+        (429, '{"error": {"code": "queue_full"}}', 0, "queue_full", None),
+        (400, '{"error": {"code": "exceeds_kv_pool"}}', 0, "exceeds_kv_pool", None),
+        (503, "<html>busy</html>", 0, "HTTP 503", None),
+        (401, '{"error": "Unauthorized"}', 0, None, "HTTP 401"),
+    ],
+)
+async def test_replies_are_told_apart(status, text, tokens, refusal, error):
+    async def answer(request):
+        return web.Response(status=status, text=text)
+
+    async with serving(answer) as endpoint:
+        [result] = (await played([Call(0, 10, 2)], endpoint)).results.items
+    assert (result.received_tokens, result.refusal, result.error) == (tokens, refusal, error)
+
+
+async def test_a_server_without_extensions_is_still_driven_and_the_limits_are_said():
+    async def answer(request):
+        if "ignore_eos" in await request.json():
+            return web.json_response({"error": {"message": "unknown field"}}, status=400)
+        return web.Response(text=TOKEN + LAST)
+
+    async with serving(answer) as endpoint:
+        probed = await probe(endpoint)
+        with pytest.raises(LoadError, match="ignores stop_after"):
+            await probe(Endpoint(endpoint.url, "any", answer_length=AnswerLength.STOP_AFTER))
+    assert not probed.endpoint.ignore_eos
+    for topic in "context limit", "ignore_eos", "no usage":
+        assert topic in " ".join(probed.warnings)
+
+
+async def test_a_missing_key_is_named(start_engine):
+    engine = await start_engine(api_key="secret")
+    with pytest.raises(LoadError, match="--api-key"):
+        await probe(Endpoint(engine.url))
+    assert (await probe(Endpoint(engine.url, api_key="secret"))).endpoint.model == engine.model
