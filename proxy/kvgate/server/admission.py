@@ -6,12 +6,13 @@ as it is cancelled is still given back when the `with` block ends.
 """
 
 import asyncio
+from collections.abc import Callable
 from time import monotonic
 from typing import Self
 
 from kvgate_policies.price import Price
 from kvgate_policies.scheduler import Scheduler
-from kvgate_policies.ticket import Decision, Outcome, Refusal, Refuse, Ticket, Usage
+from kvgate_policies.ticket import Decision, Outcome, Refusal, Refuse, Start, Ticket, Usage
 
 _TIMER_RESOLUTION_S = 0.001
 
@@ -64,6 +65,7 @@ class Lease:
         "_outlives",
         "_scheduler",
         "_waiter",
+        "on_start",
         "outcome",
         "ticket",
         "usage",
@@ -73,6 +75,7 @@ class Lease:
         self.ticket = ticket
         self.outcome = Outcome.CANCELLED
         self.usage: Usage | None = None
+        self.on_start: Callable[[], None] | None = None
         self._admission = admission
         self._scheduler = admission.scheduler
         self._decision: Decision | None = None
@@ -109,6 +112,8 @@ class Lease:
 
     def deliver(self, decision: Decision) -> None:
         self._decision = decision
+        if self.on_start is not None and isinstance(decision, Start):
+            self.on_start()
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 

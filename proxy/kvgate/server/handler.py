@@ -276,7 +276,13 @@ class Handler:
                 call, backend, start.pool.engine, "POST", call.target, body
             ) as reply:
                 call.record.status = reply.status
-                await relay.carry(reply, call.explanation(), progress)
+                try:
+                    await relay.carry(reply, call.explanation(), progress)
+                except (asyncio.CancelledError, ClientGone):
+                    # The SDKs hang up as soon as they have the last event, and that is no cancellation.
+                    if reply.is_event_stream and call.route.dialect.has_ended(relay.tail):
+                        self._settle(call, lease, backend, reply, relay.tail)
+                    raise
             self._settle(call, lease, backend, reply, relay.tail)
         except Broken:
             lease.outcome = _blame(backend, None)
