@@ -58,5 +58,12 @@ def find_card(name: str) -> Card:
     )
 
 
+def recognize_card(driver_name: str, total_bytes: int) -> Card | None:
+    """By the driver's name for it. The driver's total includes a little that CUDA cannot use."""
+    named = [card for card in CARDS if _plain(card.name.rpartition("-")[0]) in _plain(driver_name)]
+    sized = [card for card in named if 0.92 * total_bytes < card.memory_bytes < 1.01 * total_bytes]
+    return max(sized, key=lambda card: len(card.name), default=None)
+
+
 def _plain(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())

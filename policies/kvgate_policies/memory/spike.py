@@ -1,6 +1,5 @@
 """Questions about a prompt-logprobs request, answered by the live gate's own scratch arithmetic."""
 
-import math
 from bisect import bisect_right
 
 from kvgate_policies.price import Price, Prompt
@@ -14,12 +13,3 @@ def spike_bytes(limits: ScratchLimits, prompt_tokens: int) -> int:
 def largest_safe_prompt(limits: ScratchLimits, context_tokens: int) -> int:
     lengths = range(1, context_tokens + 1)
     return bisect_right(lengths, limits.available_bytes or 0, key=lambda tokens: spike_bytes(limits, tokens))
-
-
-def fraction_with_room(limits: ScratchLimits, prompt_tokens: int, card_bytes: int, used_bytes: int) -> float:
-    """The highest reserved fraction, in hundredths, that leaves room for the spike.
-
-    `used_bytes` is what the card holds outside the engine's reservation.
-    """
-    outside = spike_bytes(limits, prompt_tokens) / (1 - limits.margin) + used_bytes
-    return math.floor(100 * (1 - outside / card_bytes)) / 100

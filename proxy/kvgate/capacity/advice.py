@@ -47,9 +47,7 @@ def warnings(plan: Plan) -> list[str]:
             "than GPUs, or latent attention. Pipeline stages and replicas would divide it."
         )
     if plan.loads and not plan.tightest.headroom_bytes and asked.overhead_bytes is None:
-        lines.append(
-            "Nothing is left for CUDA's own use, so the start may fail: lower --gpu-memory-utilization."
-        )
+        lines.append("No memory is left free, so the start may fail: lower --gpu-memory-utilization.")
     for times in interconnect(asked):
         if times.dominates:
             is_only_link = times.link.name == "PCIe" and not asked.card.nvlink_gb_per_s
@@ -57,8 +55,8 @@ def warnings(plan: Plan) -> list[str]:
             lines.append(f"Communication would dominate a step over {times.link.name}{note}.")
     if replica := replica_plan(plan):
         lines.append(
-            f"{asked.tp // replica.deployment.tp} replicas at TP {replica.deployment.tp} also serve this load "
-            "on the same GPUs. They communicate less, so they do better on throughput; sharding "
+            f"{asked.tp // replica.deployment.tp} replicas at TP {replica.deployment.tp} also serve this "
+            "load on the same GPUs. They communicate less, so they do better on throughput; sharding "
             "keeps one copy of the weights and, over a fast link, makes a step quicker."
         )
     return lines

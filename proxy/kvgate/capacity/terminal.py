@@ -3,11 +3,14 @@
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
+import click
+import msgspec
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kvgate.capacity.finding import Finding, Level
 from kvgate.capacity.plan_report import PlanReport
 from kvgate_policies.memory.cards import CARDS
 from kvgate_policies.memory.plan import Verdict
@@ -19,6 +22,7 @@ _VERDICTS = {
     Verdict.DOES_NOT_SERVE: Text("loads, does not serve", "bold yellow"),
     Verdict.SERVES: Text("serves", "bold green"),
 }
+_LEVEL_STYLES = {Level.OK: "green", Level.SKIPPED: "dim", Level.WARNING: "yellow", Level.FAILED: "bold red"}
 _TERMS = {
     "weights_split_bytes": ("W", "blue", "weights", "split"),
     "weights_whole_bytes": ("w", "cyan", "weights", "whole on every GPU"),
@@ -38,11 +42,34 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else "?" for char in text)
 
 
+def print_json(report: object) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(report)))
+
+
+def print_findings(console: Console, title: str, findings: Iterable[Finding]) -> None:
+    console.print(f"{printable(title)}\n", style="bold")
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(no_wrap=True)
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for finding in findings:
+        text = Text(printable(finding.message))
+        if finding.change:
+            text.append(f"\n-> {printable(finding.change)}", "bold")
+        grid.add_row(Text(finding.level, _LEVEL_STYLES[finding.level]), finding.name.replace("_", " "), text)
+    console.print(grid)
+
+
 def print_cards(console: Console) -> None:
     rows = [
-        (card.name, *_sizes(card.memory_bytes), f"{card.memory_gb_per_s:,}", f"{card.tflops:,}", nvlink)
+        (
+            card.name,
+            *_sizes(card.memory_bytes),
+            f"{card.memory_gb_per_s:,}",
+            f"{card.tflops:,}",
+            f"{card.nvlink_gb_per_s or '-'}",
+        )
         for card in CARDS
-        for nvlink in [f"{card.nvlink_gb_per_s or '-'}"]
     ]
     console.print(_table(("card", ">GB", ">GiB", ">memory GB/s", ">TFLOPS", ">NVLink GB/s"), rows))
 

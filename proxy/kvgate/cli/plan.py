@@ -3,7 +3,6 @@
 from typing import Any
 
 import click
-import msgspec
 
 from kvgate.capacity import flags, terminal
 from kvgate.capacity.launch import ENGINES
@@ -65,6 +64,6 @@ def plan(engine: str, as_json: bool, list_gpus: bool, **options: Any) -> None:
     except PlanError as error:
         raise click.ClickException(terminal.printable(str(error))) from None
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(report)))
+        terminal.print_json(report)
     else:
         terminal.print_plan(console, report)

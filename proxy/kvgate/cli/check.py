@@ -1,0 +1,53 @@
+"""`kvgate check`."""
+
+import asyncio
+from typing import Any
+
+import click
+from msgspec import structs
+
+from kvgate.backends.settings import BackendSettings
+from kvgate.capacity import flags, terminal
+from kvgate.capacity.check_report import check_backend
+from kvgate.capacity.question import Question
+from kvgate.config.errors import ConfigError
+from kvgate.config.load import load_config
+from kvgate_policies.memory.cards import find_card
+
+
+@click.command()
+@click.option("--backend", "url", required=True, metavar="URL", help="The engine itself, not a gate.")
+@click.option("--config", "config_path", metavar="FILE", help="The gate's config, for its keys and `engine`.")
+@click.option("--api-key", help="The backend's key. KVGATE_BACKEND_API_KEY keeps it off the command line.")
+@click.option("--model", help="A Hub id, folder or config.json, if the engine's own path means nothing here.")
+@flags.engine_options
+@click.option("--strict", is_flag=True, help="Fail on warnings too.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with sizes in bytes.")
+def check(
+    url: str, config_path: str | None, api_key: str | None, strict: bool, as_json: bool, **options: Any
+) -> None:
+    """Inspect a live deployment and say what to change.
+
+    It sends one request of a few tokens, and changes nothing. The exit status is 0 if no finding
+    failed, 1 if one did, 2 for bad flags or config, and 3 if the backend cannot be inspected.
+    """
+    stated = Question(**flags.given(options))
+    try:
+        config = load_config(config_path)
+        named = BackendSettings(url, config.backend_api_key)
+        backend = next((each for each in config.backends if each.base_url == named.base_url), named)
+        backend = BackendSettings(url, api_key or backend.api_key, backend.ca_file, backend.engine)
+        if stated.gpu:
+            find_card(stated.gpu)
+    except (ConfigError, ValueError) as error:
+        raise click.UsageError(terminal.printable(str(error))) from None
+    limits = flags.given({name: options[name] for name in ("max_num_batched_tokens", "max_num_seqs")})
+    engine = structs.replace(config.engine.overridden_by(backend.engine), **limits)
+    report = asyncio.run(check_backend(backend, engine, config.pricing, stated))
+    if as_json:
+        terminal.print_json(report)
+    else:
+        console = terminal.new_console()
+        title = (report.backend, report.engine, report.engine_version, report.model)
+        terminal.print_findings(console, " ".join(filter(None, title)), report.findings)
+    raise SystemExit(report.exit_status(strict=strict))

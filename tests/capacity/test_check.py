@@ -1,0 +1,167 @@
+import asyncio
+import json
+from dataclasses import replace
+
+import pytest
+from click.testing import CliRunner
+
+from kvgate.backends.adapter import Facts
+from kvgate.backends.settings import EngineKind, EngineSettings
+from kvgate.capacity import gpu_checks, pool_checks, request_checks
+from kvgate.capacity.inspection import Observation, Trial
+from kvgate.capacity.question import Question
+from kvgate.cli.check import check
+from kvgate.gpu import nvml
+from kvgate.gpu.memory import GpuError, GpuMemory, GpuProcess
+from kvgate_loadtest.engine.card import Card
+from kvgate_policies.memory.units import GIB
+from kvgate_policies.pool import Pool
+from tests.capacity.samples import LLAMA_2_7B, SMALL, planned, saved
+
+POOL = Pool(frozenset({"m"}), blocks=1000, block_tokens=16, context_tokens=8192)
+SEEN = Observation(Facts(EngineKind.VLLM, {0: POOL}), EngineSettings(), Trial("/v1/completions", {}))
+
+
+def h100(free_bytes, uuid="GPU-a"):
+    return GpuMemory(uuid, "NVIDIA H100 80GB HBM3", 81559 << 20, int(free_bytes))
+
+
+def with_pool(**changes):
+    return replace(SEEN, facts=replace(SEEN.facts, pools={0: replace(POOL, **changes)}))
+
+
+@pytest.fixture(autouse=True)
+def gpus(monkeypatch):
+    """The host's GPUs, each with its processes. Empty, there is no driver."""
+    present = {}
+
+    def read_local_gpus(uuids):
+        if not present:
+            raise GpuError("no driver")
+        return list(present)
+
+    monkeypatch.setattr(nvml, "read_local_gpus", read_local_gpus)
+    monkeypatch.setattr(
+        nvml, "read_processes", lambda uuid: next(present[g] for g in present if g.uuid == uuid)
+    )
+    return present
+
+
+async def run_check(url, *flags, local_tokenizer=False):
+    env = {"KVGATE_PRICING_LOCAL_TOKENIZER": str(local_tokenizer).lower()}
+    arguments = ["--backend", url, *map(str, flags)]
+    return await asyncio.to_thread(CliRunner().invoke, check, arguments, env=env, catch_exceptions=False)
+
+
+async def findings(url, *flags, **options):
+    result = await run_check(url, "--json", *flags, **options)
+    found = {finding["name"]: finding for finding in json.loads(result.stdout)["findings"]}
+    assert all(finding["change"] for finding in found.values() if finding["level"] != "ok")
+    return result.exit_code, found
+
+
+async def test_a_sound_engine_passes_and_what_cannot_be_seen_is_said(engine):
+    status, found = await findings(engine.url, "--strict")
+    assert status == 0
+    assert {name for name in found if found[name]["level"] == "ok"} == {
+        "pool",
+        "context",
+        "tokens",
+        "request",
+    }
+    assert found["pool"]["figures"]["sequences_by_context"] == {"4096": 12, "32768": 1}
+    assert [request.path for request in engine.requests if "completions" in request.path] == [
+        "/v1/chat/completions"
+    ]
+    assert "12 x 4,096" in " ".join((await run_check(engine.url)).stdout.split())
+
+
+async def test_the_pool_is_compared_with_the_plan_for_the_card_that_is_there(start_engine, gpus, tmp_path):
+    model = saved(LLAMA_2_7B, tmp_path)
+    expected = planned("--gpu H100-80GB --max-model-len 32768", model)["kv_cache_tokens"]
+    gpus[h100(2 * GIB)] = [GpuProcess(1, "VLLM::EngineCore", 77 * GIB)]
+    status, found = await findings((await start_engine(Card(pool_tokens=expected))).url, "--model", model)
+    assert (status, {finding["level"] for finding in found.values()}) == (0, {"ok"})
+    _, found = await findings((await start_engine(Card(pool_tokens=expected // 2))).url, "--model", model)
+    assert (found["plan"]["level"], found["plan"]["figures"]["planned_tokens"]) == ("warning", expected)
+
+
+async def test_a_crowded_card_gets_warnings_which_fail_only_a_strict_check(engine, gpus, tmp_path):
+    gpus[h100(0.2e9)] = [GpuProcess(7, "python", 3 * GIB), GpuProcess(1, "", 76 * GIB)]
+    model = saved(SMALL | {"vocab_size": 152064}, tmp_path)
+    status, found = await findings(engine.url, "--model", model)
+    assert status == 0
+    assert [process["pid"] for process in found["processes"]["figures"]["processes"]] == [7]
+    assert "lower --gpu-memory-utilization by 0.02" in found["headroom"]["change"]
+    # 90% of what is free, at two bytes a logit and 48 bytes of results a token.
+    assert found["prompt_logprobs"]["figures"]["largest_safe_tokens"] == 0.18e9 // (152064 * 2 + 48)
+    assert (await findings(engine.url, "--model", model, "--strict"))[0] == 1
+
+
+async def test_a_missing_key_fails_the_request(start_engine):
+    engine = await start_engine(api_key="secret")
+    status, found = await findings(engine.url)
+    assert (status, found["request"]["level"]) == (1, "failed")
+    assert "--api-key" in found["request"]["change"]
+    result = await run_check(engine.url, "--api-key", "secret")
+    assert result.exit_code == 0
+    assert "secret" not in result.output
+
+
+async def test_an_engine_that_is_down_has_its_own_status(engine):
+    await engine.stop()
+    status, found = await findings(engine.url)
+    assert (status, list(found)) == (3, ["backend"])
+    assert (await run_check("nonsense")).exit_code == 2
+
+
+def test_a_context_that_the_pool_cannot_hold_fails():
+    finding = pool_checks.context_limit(with_pool(context_tokens=32768))
+    assert finding.level == "failed"
+    assert "--max-model-len to 16000" in finding.change
+
+
+def test_a_hybrid_pool_is_not_overstated():
+    finding = pool_checks.pool_size(with_pool(full_context_blocks=900))
+    assert finding.figures["sequences_by_context"] == {4096: 1, 8192: 1}
+
+
+def test_parallelism_is_read_from_the_reply():
+    seen = replace(SEEN, trial=replace(SEEN.trial, fingerprint="vllm-0.35.0-tp4-pp2-abc"))
+    assert "8 x L4" in pool_checks.against_plan(seen, Question(model="m", gpu="L4"), SMALL).message
+
+
+def test_among_several_gpus_the_taken_ones_are_the_engines():
+    seen = replace(SEEN, gpus=[h100(79 * GIB, "GPU-idle"), h100(3 * GIB), h100(2 * GIB, "GPU-b")])
+    assert "[GPU-a, GPU-b]" in gpu_checks.free_memory(seen).change
+    assert gpu_checks.reserved_fraction(seen).figures == {"headroom_bytes": 2 * GIB}
+
+
+@pytest.mark.parametrize(
+    ("local", "backend", "used", "level"),
+    [
+        ([1, 2], [1, 2], 2, "ok"),
+        ([1, 2], None, 2, "ok"),
+        ([1, 3], [1, 2], 2, "warning"),
+        ([1], None, 2, "warning"),
+        ([1, 2], [1, 2], 9, "failed"),
+        (None, None, 2, "skipped"),
+    ],
+)
+def test_token_counts_must_agree(local, backend, used, level):
+    seen = replace(SEEN, local_ids=local, backend_ids=backend, trial=replace(SEEN.trial, prompt_tokens=used))
+    assert request_checks.token_counts(seen).level == level
+
+
+@pytest.mark.vllm
+async def test_real_vllm(vllm_url, gpus):
+    gpus[h100(1.7e9)] = [GpuProcess(1, "VLLM::EngineCore", 78 * GIB)]
+    status, found = await findings(vllm_url, local_tokenizer=True)
+    assert status == 0
+    assert found["pool"]["figures"]["pool_tokens"] == 780 * 64
+    counts = found["tokens"]["figures"]
+    assert counts["local"] == counts["tokenize"] == counts["usage"] > 20
+    assert found["prompt_logprobs"]["figures"]["largest_safe_tokens"] == 32768
+    # Its pool is pinned far below what this small model would get on an H100.
+    assert [name for name in found if found[name]["level"] != "ok"] == ["plan"]
+    assert found["plan"]["figures"]["measured_tokens"] == 781 * 64
