@@ -129,6 +129,16 @@ def test_a_sliding_window_peaks_in_prefill_and_then_shrinks():
     assert (len(sequence.blocks), len(sequence.window_blocks)) == (9, 2)
 
 
+def test_a_window_is_cached_only_once_two_prompts_have_parted_there():
+    engine = Engine(replace(TINY, pool_tokens=400, window_tokens=4))
+    hits = []
+    for own in 10, 20, 30:
+        sequence = add(engine, 17, 1, hashes=[1, 2, own, own + 1])
+        drain(engine)
+        hits.append(sequence.cached_tokens)
+    assert hits == [0, 0, 8]
+
+
 def test_the_queued_token_limit_ignores_the_newcomer_and_what_has_a_first_token():
     engine = Engine(replace(TINY, max_queued_tokens=10))
     assert engine.queue_limit_hit() is None

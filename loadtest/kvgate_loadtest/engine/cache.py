@@ -121,9 +121,15 @@ class KvCache:
         for index in range(sequence.registered, full_blocks):
             block_hash = sequence.block_hash(index)
             self.pool.register(sequence.blocks[index], block_hash)
-            if index in sequence.window_blocks:
+            if index in sequence.window_blocks and self._is_retained(sequence, index):
                 self.pool.register(sequence.window_blocks[index], ~block_hash)
         sequence.registered = full_blocks
+
+    def _is_retained(self, sequence: Sequence[Any], index: int) -> bool:
+        """vLLM caches a window only where a prompt ends, and where two prompts were seen to part."""
+        block_tokens = self.card.block_tokens
+        ends = sequence.junction, (sequence.prompt_tokens - 1) // block_tokens
+        return any(self._window_start(end * block_tokens) <= index < end for end in ends)
 
     def _longest_hit(self, sequence: Sequence[Any]) -> tuple[list[int], dict[int, int]]:
         cached, block_tokens = self.pool.cached, self.card.block_tokens
@@ -136,6 +142,7 @@ class KvCache:
             if block is None:
                 break
             hit.append(block)
+        sequence.junction = len(hit)
         while hit and self.card.window_tokens is not None:
             window = range(self._window_start(len(hit) * block_tokens), len(hit))
             lost = next((index for index in window if ~sequence.block_hash(index) not in cached), None)

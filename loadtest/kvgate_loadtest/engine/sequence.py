@@ -33,6 +33,8 @@ class Sequence(Generic[Owner]):
     """By position, oldest first."""
     registered: int = 0
     """Leading blocks that the prefix cache knows."""
+    junction: int = 0
+    """Leading blocks that it had in common with the cache when admitted, whether or not it could use them."""
     room_tokens: int = 0
     """Until it has computed this many, its blocks need no attention."""
 
