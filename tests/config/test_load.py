@@ -130,6 +130,7 @@ def test_tenants_keep_their_names_and_can_share_an_anchor(load):
         ("slo: {}\npolicy: strict\nslo: {}", "line 3: `slo` is given twice, first at gate.yaml, line 1"),
         ("novelty: 1\nversion: 2", "line 2: `version` must be 1, not '2'"),
         ("slo:\n\tttft_s: 1", "(indent with spaces, not tabs)"),
+        ("slices: no\npolicy:\xa0strict\nslo: {}", "(line 2 has a no-break space)"),
         ("backend_api_key: s3cret: x", "line 1: not valid YAML"),
         ("slo: {}\n---\nqueue: {}", "line 2: not valid YAML: expected a single document"),
         ("- policy", "line 1: the file must be a section of `key: value` lines, not a list"),

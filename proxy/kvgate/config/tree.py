@@ -67,6 +67,8 @@ def parse(text: str, place_of_line: Callable[[int], str]) -> Entry:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, (error.context, error.problem)))
         hint = " (indent with spaces, not tabs)" if r"'\t'" in problem else ""
+        if (at := text.find("\N{NO-BREAK SPACE}")) >= 0:
+            hint += " (line {} has a no-break space)".format(text.count("\n", 0, at) + 1)
         raise ConfigError(place_of_line(line), f"not valid YAML: {problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1

@@ -1,0 +1,89 @@
+"""The requests that the benchmark sends. Every reply is checked, so that no failure passes for speed."""
+
+import asyncio
+import itertools
+import json
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from pydoc_data.topics import topics
+from random import Random
+from time import monotonic
+
+from bench.proxy.backend import MODEL
+from bench.proxy.servers import BenchError, Server
+from kvgate.transport.reply import Reply
+
+CHAT = "/v1/chat/completions"
+
+_HEADERS = {"Content-Type": "application/json", "Accept": "application/json", "User-Agent": "bench"}
+# Python's reference manual: prose with some code, and on every machine that can run this.
+_TEXT = " ".join(topics.values()).encode("ascii", "ignore").decode()
+_serial, _rng = itertools.count(), Random(0)
+
+
+def chat(prompt_bytes: int, max_tokens: int, *, stream: bool = False) -> bytes:
+    """Each prompt opens differently, so that no cache of prefixes can help."""
+    start = _rng.randrange(max(len(_TEXT) - prompt_bytes, 1))
+    text = (_TEXT * (prompt_bytes // len(_TEXT) + 1))[start : start + prompt_bytes]
+    messages = [{"role": "user", "content": f"{next(_serial)} {text}"}]
+    return json.dumps(
+        {"model": MODEL, "max_tokens": max_tokens, "stream": stream, "messages": messages}
+    ).encode()
+
+
+async def post(server: Server, body: bytes, path: str = CHAT, status: int = 200) -> Reply:
+    reply = await server.client.send("POST", path, _HEADERS, body)
+    if reply.status != status:
+        raise BenchError(f"{server.name} answered {reply.status}: {(await reply.read())[:300]!r}")
+    return reply
+
+
+async def ask(server: Server, body: bytes) -> float:
+    """Seconds for an unstreamed answer."""
+    sent_s = monotonic()
+    with await post(server, body) as reply:
+        if b'"usage"' not in await reply.read():
+            raise BenchError(f"{server.name} changed an answer")
+    return monotonic() - sent_s
+
+
+@dataclass
+class Tally:
+    events: int = 0
+    reads: int = 0
+
+    def note(self, piece: bytes, now_s: float) -> bool:
+        self.events += piece.count(b"\n\n")
+        self.reads += 1
+        return True
+
+
+async def stream(server: Server, body: bytes, tally: Tally) -> None:
+    with await post(server, body) as reply:
+        reply.divert(tally.note)
+        await reply.flow()
+
+
+async def in_parallel(
+    bodies: Iterable[bytes], width: int, send: Callable[[bytes], Awaitable[object]]
+) -> None:
+    todo = iter(bodies)
+
+    async def work() -> None:
+        for body in todo:
+            await send(body)
+
+    await asyncio.gather(*(work() for _ in range(width)))
+
+
+async def settle_counting(gate: Server, backend: Server) -> None:
+    """Wait until the gate has loaded its tokenizer and trusts it, as it would in service."""
+    calls = None
+    for _ in range(100):
+        for _ in range(5):
+            await stream(gate, chat(1000, 3, stream=True), Tally())
+        with await backend.client.send("GET", "/version", {}) as reply:
+            before, calls = calls, json.loads(await reply.read())["tokenize_calls"]
+        if calls and calls == before:
+            return
+    raise BenchError("the gate never came to count with its own tokenizer")
