@@ -41,7 +41,7 @@ services:
   load:
     <<: *kvgate
     profiles: [load]
-    command: [loadtest, burst, --url, "http://gate:8080"]
+    command: [loadtest, burst, --url, "http://gate:8080", --backend, "http://engine:8080"]
     restart: unless-stopped # again and again
     healthcheck: { disable: true }
     depends_on:

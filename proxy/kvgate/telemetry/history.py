@@ -12,6 +12,7 @@ SAMPLE_EVERY_S = 1.0
 _MAX_SAMPLES = 600
 _MAX_REFUSALS = 20
 _MAX_LATENCIES = 1000
+_LATENCY_WINDOW_S = 10.0
 
 
 class Sample(Struct):
@@ -30,6 +31,7 @@ class Sample(Struct):
     """For want of capacity: a request that was at fault itself says nothing about load."""
     failed: int
     first_token_p50_s: float | None
+    """Over several samples, since one has too few streams for a percentile."""
     first_token_p95_s: float | None
 
 
@@ -47,12 +49,12 @@ class History:
     def __init__(self) -> None:
         self.samples: deque[Sample] = deque(maxlen=_MAX_SAMPLES)
         self.refusals: deque[RecentRefusal] = deque(maxlen=_MAX_REFUSALS)
-        self._first_tokens_s: deque[float] = deque(maxlen=_MAX_LATENCIES)
+        self._first_tokens: deque[tuple[float, float]] = deque(maxlen=_MAX_LATENCIES)
         self._on_time = self._late = self._refused = self._failed = 0
 
     def note(self, record: RequestRecord, ending: Ending, on_time: bool | None, at: float) -> None:
         if record.first_token_s is not None:
-            self._first_tokens_s.append(record.first_token_s)
+            self._first_tokens.append((at, record.first_token_s))
         if record.refusal_code is not None:
             model, tenant = printable(record.model), printable(record.tenant)
             self.refusals.appendleft(
@@ -79,7 +81,7 @@ class History:
 
     def sample(self, report: Report, at: float) -> None:
         pools = [pool for pool in report.pools if pool.open]
-        first_tokens_s = sorted(self._first_tokens_s)
+        first_tokens_s = sorted(s for ended_at, s in self._first_tokens if at - ended_at < _LATENCY_WINDOW_S)
         self.samples.append(
             Sample(
                 at=round(at, 3),
@@ -97,7 +99,6 @@ class History:
                 first_token_p95_s=_quantile(first_tokens_s, 0.95),
             )
         )
-        self._first_tokens_s.clear()
         self._on_time = self._late = self._refused = self._failed = 0
 
 

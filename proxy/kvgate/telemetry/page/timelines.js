@@ -4,8 +4,9 @@ import { count, duration, html, percent, show, sum, svg } from "./dom.js";
 
 const WIDTH = 1000;
 const HEIGHT = 100;
-const WINDOWS_S = [30, 60, 120, 300, 600];
+const SHORTEST_WINDOW_S = 30;
 const COLUMNS = 60;
+const LONGEST_BRIDGE_S = 10;
 
 const ofPool = (field) => (sample) => (sample.pool_tokens ? sample[field] / sample.pool_tokens : null);
 const field = (name) => (sample) => sample[name];
@@ -32,13 +33,14 @@ const TIMELINES = [
     ],
   },
   {
-    title: "Time to first token",
+    title: "Latency",
     format: duration,
     leastTop: 0.1,
     draw: areas,
     series: [
-      { label: "p95", tone: "slow", value: field("first_token_p95_s") },
+      { label: "First token, p95", tone: "slow", value: field("first_token_p95_s") },
       { label: "Median", tone: "held", value: field("first_token_p50_s"), lineOnly: true },
+      { label: "Oldest wait", tone: "warn", value: field("oldest_wait_s"), lineOnly: true },
     ],
   },
   {
@@ -63,23 +65,34 @@ function roundUp(value) {
 
 const topOf = (timeline, values) => timeline.top ?? roundUp(Math.max(timeline.leastTop, ...values));
 
+/** Runs of samples that one line may join: it must not suggest figures for a long gap. */
+function unbroken(samples) {
+  const runs = [];
+  for (const sample of samples) {
+    if (!runs.length || sample.at - runs.at(-1).at(-1).at > LONGEST_BRIDGE_S) runs.push([]);
+    runs.at(-1).push(sample);
+  }
+  return runs;
+}
+
 function areas(timeline, samples, x) {
   const known = timeline.series.map(({ value }) => samples.filter((sample) => value(sample) != null));
   const top = topOf(timeline, timeline.series.flatMap(({ value }, index) => known[index].map(value)));
-  const shapes = timeline.series.flatMap(({ tone, value, lineOnly }, index) => {
-    if (!known[index].length) return [];
-    const points = known[index].map((sample) => [x(sample), HEIGHT * (1 - Math.min(1, value(sample) / top))]);
-    const outline = [[points[0][0], HEIGHT], ...points, [points.at(-1)[0], HEIGHT]];
-    return [
-      !lineOnly && svg("polygon", { class: tone, points: outline.join(" ") }),
-      svg("polyline", { class: tone, points: [points[0], ...points].join(" ") }),
-    ];
-  });
+  const shapes = timeline.series.flatMap(({ tone, value, lineOnly }, index) =>
+    unbroken(known[index]).flatMap((run) => {
+      const points = run.map((sample) => [x(sample), HEIGHT * (1 - Math.min(1, value(sample) / top))]);
+      const outline = [[points[0][0], HEIGHT], ...points, [points.at(-1)[0], HEIGHT]];
+      return [
+        !lineOnly && svg("polygon", { class: tone, points: outline.join(" ") }),
+        svg("polyline", { class: tone, points: [points[0], ...points].join(" ") }), // a lone point is a dot
+      ];
+    }),
+  );
   return { top, shapes };
 }
 
 function stackedColumns(timeline, samples, x, windowS) {
-  const columnS = Math.max(1, windowS / COLUMNS);
+  const columnS = Math.ceil(windowS / COLUMNS);
   const groups = new Map();
   for (const sample of samples) {
     const column = Math.floor(sample.at / columnS);
@@ -124,8 +137,6 @@ function card(timeline, samples, now, windowS) {
 
 export function showTimelines(history) {
   const now = history.at(-1)?.at ?? 0;
-  const keptS = now - (history[0]?.at ?? 0);
-  const windowS = WINDOWS_S.find((seconds) => seconds >= keptS) ?? WINDOWS_S.at(-1);
-  const samples = history.filter((sample) => now - sample.at <= windowS);
-  show("timelines", TIMELINES.map((timeline) => card(timeline, samples, now, windowS)));
+  const windowS = Math.max(SHORTEST_WINDOW_S, now - (history[0]?.at ?? 0));
+  show("timelines", TIMELINES.map((timeline) => card(timeline, history, now, windowS)));
 }

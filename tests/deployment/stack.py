@@ -1,0 +1,110 @@
+"""The programs of a deployment as child processes on loopback, run from the files that we ship."""
+
+import asyncio
+import os
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import aiohttp
+
+from kvgate_loadtest.live.client import AnswerLength, Endpoint
+from kvgate_loadtest.live.prompts import Prompts
+from kvgate_loadtest.live.runner import play
+from kvgate_loadtest.run import Run
+from kvgate_policies.settings import Slo
+from tests.support.vllm import free_port
+
+ROOT = Path(__file__).parents[2]
+CONFIG = ROOT / "config"
+SERVICE_LEVELS = CONFIG / "examples" / "service-levels.yaml"
+_PATIENCE_S = 60
+
+
+class Program:
+    """`async with` starts it, waits for a 200 from `ready_url`, and stops it afterwards."""
+
+    def __init__(self, command, url, ready_path, env=None):
+        self.command, self.url, self.ready_url = [str(word) for word in command], url, url + ready_path
+        self.env = os.environ | {"HF_HUB_OFFLINE": "1"} | (env or {})
+
+    async def start(self):
+        self.process = await asyncio.create_subprocess_exec(
+            *self.command, env=self.env, stdout=asyncio.subprocess.DEVNULL
+        )
+        try:
+            await until(self._is_ready)
+        except BaseException:
+            await self.stop()
+            raise
+        return self
+
+    async def _is_ready(self):
+        assert self.process.returncode is None, f"{self.command} ended with {self.process.returncode}"
+        with suppress(aiohttp.ClientError):
+            async with aiohttp.request("GET", self.ready_url) as reply:
+                return reply.status == 200
+
+    async def stop(self):
+        with suppress(ProcessLookupError):
+            self.process.terminate()
+        try:
+            return await asyncio.wait_for(self.process.wait(), _PATIENCE_S)
+        finally:
+            if self.process.returncode is None:
+                self.process.kill()
+
+    __aenter__ = start
+
+    async def __aexit__(self, *error):
+        await self.stop()
+
+
+class Gate(Program):
+    def __init__(self, backend_url, config=SERVICE_LEVELS, env=None):
+        port, admin_port = free_port(), free_port()
+        self.admin_url = f"http://127.0.0.1:{admin_port}"
+        flags = ["--backend", backend_url, "--config", config, "--port", port, "--admin-port", admin_port]
+        super().__init__(
+            [sys.executable, "-m", "kvgate", "serve", *flags], f"http://127.0.0.1:{port}", "/ready", env
+        )
+
+    async def status(self):
+        async with aiohttp.request("GET", f"{self.admin_url}/status?history") as reply:
+            return await reply.json()
+
+
+def engine_process(speed):
+    port = free_port()
+    command = [sys.executable, "-m", "kvgate_loadtest.engine", "--port", port, "--speed", speed]
+    return Program(command, f"http://127.0.0.1:{port}", "/health")
+
+
+def balancer(gate_urls, folder):
+    """The shipped nginx configuration, with nothing changed but its addresses."""
+    address = f"127.0.0.1:{free_port()}"
+    shipped = (CONFIG / "balancer" / "nginx.conf").read_text()
+    assert "listen 8000;" in shipped
+    (folder / "nginx.conf").write_text(shipped.replace("listen 8000;", f"listen {address};"))
+    last = (CONFIG / "balancer" / "gates.conf").read_text().splitlines()[-1]
+    servers = [last.replace(last.split()[1], url.removeprefix("http://")) for url in gate_urls]
+    (folder / "gates.conf").write_text("\n".join(servers))
+    nginx = shutil.which("nginx") or "/usr/sbin/nginx"
+    return Program([nginx, "-e", "stderr", "-p", folder, "-c", "nginx.conf"], f"http://{address}", "/health")
+
+
+async def offer(calls, url, slo=Slo()):  # noqa: B008 (frozen)
+    """Play calls at a simulated engine's URL, or at whatever stands in front of one."""
+    run = Run(url, slo)
+    await play(calls, run, Endpoint(url, "simulated", answer_length=AnswerLength.STOP_AFTER), Prompts())
+    return run
+
+
+async def until(check):
+    """Poll another process, which has no event to wait on, and give the first true answer."""
+    async with asyncio.timeout(_PATIENCE_S):
+        while True:
+            if answer := await check():
+                return answer
+            await asyncio.sleep(0.1)

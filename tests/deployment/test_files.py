@@ -1,0 +1,77 @@
+"""What can be checked of the shipped files with no container engine and no cluster."""
+
+import asyncio
+import json
+import re
+import sys
+
+import pytest
+import yaml
+
+from kvgate.config.load import load_config
+from kvgate_loadtest.call import Call
+from tests.deployment.stack import CONFIG, ROOT, Program, offer
+from tests.support.vllm import free_port
+
+KUBERNETES = CONFIG / "kubernetes" / "base"
+SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+DOCKERFILE = (ROOT / "Dockerfile").read_text()
+
+
+@pytest.mark.parametrize("path", sorted((CONFIG / "examples").iterdir()), ids=lambda path: path.name)
+def test_an_example_loads_and_changes_something(path):
+    assert load_config(path, environ={}) != load_config(environ={})
+
+
+def test_compose_pins_images_binds_loopback_and_mounts_what_exists():
+    for service in SERVICES.values():
+        assert "build" in service or re.search(r":v?\d+\.\d+\.\d+$", service["image"])
+        assert all(port.startswith("127.0.0.1:") for port in service.get("ports", []))
+        sources = [volume.partition(":")[0] for volume in service.get("volumes", [])]
+        assert all((ROOT / source).exists() for source in sources if source.startswith("."))
+
+
+def test_a_pod_has_time_to_drain_and_probes_the_right_ports():
+    config = load_config(KUBERNETES / "kvgate.yaml", environ={})
+    pod = next(yaml.safe_load_all((KUBERNETES / "engines.yaml").read_text()))["spec"]["template"]["spec"]
+    (gate,), (engine,) = pod["containers"], pod["initContainers"]
+    draining_s = gate["lifecycle"]["preStop"]["sleep"]["seconds"] + config.server.shutdown_timeout_s
+    assert draining_s < pod["terminationGracePeriodSeconds"]
+    assert [port["containerPort"] for port in gate["ports"]] == [config.server.port, config.server.port + 1]
+    assert config.backends[0].url == f"http://127.0.0.1:{engine['args'][-1]}"
+
+
+def on_loopback(words, engine_port):
+    swaps = {
+        "0.0.0.0": "127.0.0.1",
+        "8080": engine_port,
+        "http://engine:8080": f"http://127.0.0.1:{engine_port}",
+    }
+    return [sys.executable, *(swaps.get(word, word) for word in words)]
+
+
+async def is_healthy(port):
+    _, *arguments = json.loads(re.search(r"^HEALTHCHECK .* CMD (.*)$", DOCKERFILE, re.M)[1])
+    check = await asyncio.create_subprocess_exec(sys.executable, *arguments, env={"KVGATE_PORT": str(port)})
+    return await check.wait() == 0
+
+
+async def test_the_compose_commands_serve_and_pass_the_health_check():
+    engine, gate = SERVICES["engine"], SERVICES["gate"]
+    engine_port, port = free_port(), free_port()
+    url = f"http://127.0.0.1:{port}"
+    mounted, mount_point, _ = gate["volumes"][0].split(":")
+    swaps = {mount_point: str(ROOT / mounted), "0.0.0.0": "127.0.0.1", None: ""}
+    env = {name: swaps[value] for name, value in gate["environment"].items()}
+    env |= {"KVGATE_PORT": str(port), "KVGATE_ADMIN_PORT": "0"}
+    async with (
+        Program(
+            on_loopback(engine["entrypoint"][1:] + engine["command"], engine_port),
+            f"http://127.0.0.1:{engine_port}",
+            "/health",
+        ),
+        Program(on_loopback(["-m", "kvgate", *gate["command"]], engine_port), url, "/ready", env),
+    ):
+        assert (await offer([Call(0, 10, 2)], url)).all.answered == 1
+        assert await is_healthy(port)
+    assert not await is_healthy(port)
