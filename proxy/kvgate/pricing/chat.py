@@ -96,7 +96,8 @@ def _text_part(part: object) -> dict[str, Any] | None:
     # With a `uuid`, vLLM goes by the part's keys and not by its type.
     if field is None or part.get("uuid") is not None:
         return None
-    return {"type": part["type"], field: part.get(field)}
+    # `/tokenize` does not know the Responses API's names for text.
+    return {"type": "text" if field == "text" else part["type"], field: part.get(field)}
 
 
 def _modality(part: object) -> str:

@@ -44,7 +44,7 @@ _TOO_LONG = re.compile(
 )
 # Tokenizers that agree on prose differ on these, if they differ at all.
 _PROBE: Query = {
-    "prompt": " It's 12345.67%!\n\n\t  if (x_1>=2) {\r\n    DON'T; }  naïve e\u0301 ½ 日本語 да 🙂 ",
+    "prompt": " It's 12345.67%!\n\n\t  if (x_1>=2) {\r\n    DON'T; }   7  naïve e\u0301 ½ 日本語 да 🙂 ",
     "add_special_tokens": False,
 }
 
@@ -60,16 +60,16 @@ class Loader:
     """A tokenizer that is loading, loaded or not to be had. Nothing ever waits for it."""
 
     def __init__(self, location: str) -> None:
-        self.tokenizer: LocalTokenizer | None = None
+        self.tokenizers: list[LocalTokenizer] = []
         self.finished = threading.Event()
         # A daemon, so that a download that hangs cannot hold up the gate's exit.
         threading.Thread(target=self._load, args=(location,), name="kvgate-tokenizer", daemon=True).start()
 
     def _load(self, location: str) -> None:
         try:
-            from kvgate.pricing.tokenizer import LocalTokenizer
+            from kvgate.pricing.tokenizer import load_tokenizers
 
-            self.tokenizer = LocalTokenizer(location)
+            self.tokenizers = load_tokenizers(location)
             logger.info("Loaded the tokenizer of %r", location)
         except Exception as error:
             reason = type(error).__name__
@@ -99,6 +99,8 @@ class Counter:
         self._model_field = b'{"model":%b,' % encode(model)
         self._context_tokens = context_tokens
         self._threads = threads
+        self._build = 0
+        """Which of the loader's tokenizers last matched the backend's."""
         self._records: Recent[Hashable, _Record] = Recent(_MAX_KINDS)
 
     @property
@@ -108,8 +110,8 @@ class Counter:
 
     def count_now(self, source: Source) -> Count | None:
         """A sure count of a small source, if one can be had without waiting."""
-        if source.ids is not None:
-            return Count(len(source.ids), source.ids, sure=True)
+        if source.is_counted:
+            return Count(source.most_tokens, source.ids, sure=True)
         local = self._local
         if local is None or not isinstance(source.query, dict):
             return None
@@ -119,8 +121,8 @@ class Counter:
 
     async def count(self, source: Source, tokenize: Tokenize | None) -> Count | None:
         """The best count to be had, or None."""
-        if source.ids is not None:
-            return Count(len(source.ids), source.ids, sure=True)
+        if source.is_counted:
+            return Count(source.most_tokens, source.ids, sure=True)
         for query in filter(None, (source.query, source.second_query)):
             ids, record = await self._count_here(query, source.most_tokens)
             if ids is not None and record and self._is_plain(ids) and record.spend_trust():
@@ -136,7 +138,7 @@ class Counter:
 
     @property
     def _local(self) -> "LocalTokenizer | None":
-        return self.loader.tokenizer if self.loader else None
+        return self.loader.tokenizers[self._build] if self.loader and self.loader.tokenizers else None
 
     def _is_plain(self, ids: TokenIds) -> bool:
         # A prompt over the context is let through unpriced, so only the backend may say that it is.
@@ -157,12 +159,18 @@ class Counter:
         return await self._run(size <= local.inline_bytes, local.ids, query), record
 
     async def _compare(self, record: _Record, agreed: bool, tokenize: Tokenize | None) -> None:
-        if agreed and record.agreements == 0:
-            assert self._local
+        if record.agreements == 0:
             probed = await self._ask(_PROBE, 0, tokenize)
             if probed is None:
                 return
-            agreed = probed.ids == self._local.ids(_PROBE)
+            assert self.loader
+            matches = [local.ids(_PROBE) == probed.ids for local in self.loader.tokenizers]
+            if any(matches) and not matches[self._build]:
+                # This comparison, and all before it, were made with the wrong one.
+                self._build = matches.index(True)
+                self._records = Recent(_MAX_KINDS)
+                return
+            agreed = agreed and any(matches)
         if not agreed:
             record.agreements = -_DISTRUST_REQUESTS
         elif record.agreements >= 0:

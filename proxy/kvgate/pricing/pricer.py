@@ -169,4 +169,6 @@ async def _count_all(
 
 def _drop_text(request: Request) -> None:
     for source in request.sources:
-        source.ids = source.query = source.second_query = None
+        source.ids = source.second_query = None
+        # Not None, which would pass its bound off as its count.
+        source.query = None if source.query is None else b""

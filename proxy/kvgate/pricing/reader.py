@@ -33,6 +33,8 @@ _MAX_NAME_CHARS = 4096
 _SPECIAL_TOKENS = 4
 # vLLM refuses a longer list by default, and splitting one would get round that.
 _MAX_SPLIT_PROMPTS = 1024
+# More would hold the GIL while they are copied, and are beyond nearly any context.
+_MAX_KEPT_IDS = 4 << 20
 _MAX_REPEATED_BYTES = 8 << 20
 _SEQUENCES_PER_FAN_OUT = 8
 _PAIR_FIELDS = (("queries", "documents"), ("queries", "items"), ("data_1", "data_2"), ("text_1", "text_2"))
@@ -156,6 +158,8 @@ class _Reader:
 
     def rerank(self) -> None:
         self._pairs("query", "documents")
+        if isinstance(self.fields.get("query"), list):
+            self.request.listing = None
 
     def generate(self) -> None:
         """SGLang's own route. Most of its fields take one value, or a list with one for each prompt."""
@@ -269,7 +273,7 @@ class _Reader:
         given = as_object(self.fields.get("kv_transfer_params")).get("prompt_token_ids")
         given = given or self.fields.get("input_ids")
         if isinstance(given, list) and given:
-            self.request.hidden_ids = as_ids(given)
+            self.request.hidden_ids = as_ids(given[:_MAX_KEPT_IDS])
             source.faithful = False
 
     def _conversations(self, conversations: list[Any], options: Query) -> None:
@@ -352,4 +356,4 @@ def _text_source(text: str, special: bool) -> Source:
 
 
 def _ids_source(values: list[Any]) -> Source:
-    return Source(len(values), ids=as_ids(values))
+    return Source(len(values), ids=as_ids(values) if len(values) <= _MAX_KEPT_IDS else None)

@@ -41,6 +41,11 @@ class Source:
     faithful: bool = True
     """The engine will run exactly the ids that `query` gives, and not just about as many."""
 
+    @property
+    def is_counted(self) -> bool:
+        """It came as ids or rows, so `most_tokens` is their number."""
+        return self.query is None and not self.templated
+
 
 @dataclass(slots=True)
 class Request:

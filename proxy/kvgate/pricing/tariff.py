@@ -108,7 +108,7 @@ class Tariff:
 
 
 def _counted_tokens(counted: list[tuple[Source, Count | None]]) -> int | None:
-    if any(source.most_tokens and count is None for source, count in counted):
+    if any(count is None for _, count in counted):
         return None
     return sum(count.tokens for _, count in counted if count)
 

@@ -64,17 +64,16 @@ class ChatTemplate:
 
     def _as_template_sees(self, given: Message) -> Message:
         role, content = given["role"], given.get("content")
-        if isinstance(content, str):
-            texts = [content]
-        else:
-            texts = [_text_of(part) for part in content or ()] or [given.get("refusal") or ""]
+        texts = [content] if isinstance(content, str) else [_text_of(part) for part in content or ()]
+        if role == "assistant" and not content and given.get("refusal"):
+            texts = [given["refusal"]]
         if role == "system":
             texts = [text for text in texts if not text.startswith(BILLING_HEADER)]
         message: Message = {"role": role}
         if self._takes_parts and role != "tool":
-            message["content"] = [{"type": "text", "text": text} for text in texts if text]
+            message["content"] = [{"type": "text", "text": text} for text in texts]
         else:
-            message["content"] = "\n".join(filter(None, texts))
+            message["content"] = "\n".join(texts if self._takes_parts else filter(None, texts))
         if role == "assistant" and given.get("tool_calls"):
             message["tool_calls"] = [_with_parsed_arguments(call) for call in given["tool_calls"]]
         if role == "assistant" and given.get("reasoning") is not None:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import tokenizers
 from jinja2 import TemplateError
@@ -22,18 +23,33 @@ Encode = Callable[[str, bool], TokenIds]
 _LIST_IDS_BELOW = 256
 
 
+def load_tokenizers(location: str) -> list["LocalTokenizer"]:
+    """Each way that an engine might build the model's tokenizer. Blocks, and may raise anything."""
+    folder = Path(location).expanduser()
+    if not folder.is_dir():
+        folder = _download(location)
+    config_path = folder / "tokenizer_config.json"
+    config = json.loads(config_path.read_bytes()) if config_path.is_file() else {}
+    templates = _read_templates(folder, config)
+    builds = [(folder / "tokenizer.json").read_bytes()]
+    if str(config.get("tokenizer_class")).startswith("GPT2Tokenizer"):
+        # For this class, Transformers 5 takes the file's vocabulary and ignores how it splits text.
+        spaced = bool(config.get("add_prefix_space"))
+        splitter = {"type": "ByteLevel", "add_prefix_space": spaced, "trim_offsets": True, "use_regex": True}
+        fields = msgspec.json.decode(builds[0], type=dict[str, msgspec.Raw])
+        builds.append(msgspec.json.encode(fields | {"normalizer": None, "pre_tokenizer": splitter}))
+    return [
+        LocalTokenizer(tokenizers.Tokenizer.from_str(each.decode("utf-8-sig")), templates) for each in builds
+    ]
+
+
 class LocalTokenizer:
-    def __init__(self, location: str) -> None:
-        """Blocks, perhaps on the network, and may raise anything."""
-        folder = Path(location).expanduser()
-        if not folder.is_dir():
-            folder = _download(location)
-        tokenizer: Any = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    def __init__(self, tokenizer: Any, templates: dict[str, ChatTemplate]) -> None:
         compiles = hasattr(tokenizer, "compile")
         self._encode = _compiled(tokenizer) if compiles else _classic(tokenizer)
+        self._templates = templates
         self.inline_bytes = 16 << 10 if compiles else 1 << 10
         """The most text that is quicker to count than to hand to a thread."""
-        self._templates = _read_templates(folder)
 
     def ids(self, query: Query) -> TokenIds | None:
         """What `/tokenize` should answer, or None if this cannot tell."""
@@ -91,23 +107,18 @@ def _download(repository: str) -> Path:
     return folder
 
 
-def _read_templates(folder: Path) -> dict[str, ChatTemplate]:
+def _read_templates(folder: Path, config: dict[str, Any]) -> dict[str, ChatTemplate]:
     """By name. Text prompts can be counted without any, so a template that fails is left out."""
-    config_path, template_path = folder / "tokenizer_config.json", folder / "chat_template.jinja"
-    config = json.loads(config_path.read_bytes()) if config_path.is_file() else {}
-    given = (
-        template_path.read_text("utf-8-sig") if template_path.is_file() else config.get("chat_template", [])
-    )
-    texts = (
-        {"default": given} if isinstance(given, str) else {each["name"]: each["template"] for each in given}
-    )
+    path = folder / "chat_template.jinja"
+    given = path.read_text("utf-8-sig") if path.is_file() else config.get("chat_template") or []
+    named = [{"name": "default", "template": given}] if isinstance(given, str) else given
     special_tokens = {
         name: token["content"] if isinstance(token, dict) else token
         for name, token in config.items()
         if name.endswith("_token") and isinstance(token, str | dict)
     }
     templates = {}
-    for name, text in texts.items():
+    for each in named:
         with contextlib.suppress(TemplateError):
-            templates[name] = ChatTemplate(text, special_tokens)
+            templates[each["name"]] = ChatTemplate(each["template"], special_tokens)
     return templates

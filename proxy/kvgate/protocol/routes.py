@@ -32,28 +32,26 @@ class Api(StrEnum):
 class Dialect(Enum):
     """How a route frames its errors and its stream."""
 
-    OPENAI = (b"data:", (b"data: [DONE]",))
+    OPENAI = (b"data:", rb"(?m)^data: \[DONE\]$")
     # `response.created` and `response.in_progress` are sent before the engine has the request.
+    # The last event repeats the whole answer, so a tail may hold its `type` and not its first line.
     RESPONSES = (
         b"response.output_item.added",
-        (b'"response.completed"', b'"response.incomplete"', b'"response.failed"', b"event: error"),
+        rb"(?m)^(?:event: error|data: \[DONE\])$"
+        rb'|(?:^event: |"type": ?")response\.(?:completed|incomplete|failed)',
     )
-    ANTHROPIC = (b"message_start", (b"event: message_stop", b"event: error"))
+    ANTHROPIC = (b"message_start", rb"(?m)^(?:event: (?:message_stop|error)|data: \[DONE\])$")
 
-    def __init__(self, first_token_mark: bytes, end_marks: tuple[bytes, ...]) -> None:
+    def __init__(self, first_token_mark: bytes, last_event: bytes) -> None:
         self.first_token_mark = first_token_mark
         """Bytes that first appear in a stream when prefill has ended."""
-        self.end_marks = end_marks
+        self._last_event = re.compile(last_event)
 
     def has_ended(self, tail: bytes) -> bool:
         """Whether a stream whose last bytes are `tail` was finished by the engine, and not cut."""
         tail = tail.replace(b"\r\n", b"\n")
         last_event = tail.rstrip(b"\n").rpartition(b"\n\n")[2]
-        if not tail.endswith(b"\n\n"):
-            return False
-        return last_event == b"data: [DONE]" or (
-            self is not Dialect.OPENAI and any(mark in last_event for mark in self.end_marks)
-        )
+        return tail.endswith(b"\n\n") and self._last_event.search(last_event) is not None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,136 @@
+"""The pricer's counts against what real vLLM says that it ran."""
+
+import asyncio
+import json
+import uuid
+
+import pytest
+
+from kvgate.pricing.counter import AGREEMENTS_NEEDED
+from kvgate.pricing.pricer import Model, Pricer
+from kvgate.pricing.settings import PricingSettings
+from kvgate.protocol.routes import find_route
+from kvgate.protocol.usage import TAIL_BYTES, find_counts, find_response_id
+from tests.pricing import shapes
+from tests.support.vllm import MODEL
+
+pytestmark = pytest.mark.vllm
+
+SMOL = Model(MODEL, MODEL, context_tokens=32768, span_tokens=64)
+CASES = [("stock", name) for name in shapes.SERVED] + [
+    ("tools", name) for name in shapes.SERVED | shapes.NEEDS_TOOL_PARSER
+]
+
+
+class Server:
+    def __init__(self, session, url):
+        self.session, self.url, self.counts = session, url, 0
+
+    async def post(self, path, body):
+        async with self.session.post(self.url + path, data=body) as reply:
+            return reply.status, await reply.read()
+
+    async def tokenize(self, body):
+        self.counts += 1
+        return await self.post("/tokenize", body)
+
+    async def price(self, pricer, path, body):
+        request = await pricer.read(find_route("POST", path), body)
+        return request, await pricer.count(request, SMOL, self.tokenize)
+
+
+def encoded(fields):
+    return json.dumps({"model": MODEL} | fields).encode()
+
+
+@pytest.fixture(scope="module")
+def local_pricers(tools_tokenizer_folder):
+    pricers = {
+        "stock": Pricer(PricingSettings()),
+        "tools": Pricer(PricingSettings(tokenizer=tools_tokenizer_folder)),
+    }
+    for pricer in pricers.values():
+        pricer.prepare(SMOL).finished.wait()
+    yield pricers
+    for pricer in pricers.values():
+        pricer.close()
+
+
+@pytest.mark.parametrize(("template", "name"), CASES)
+async def test_count_equals_usage(
+    template, name, session, vllm_url, tools_vllm_url, make_pricer, local_pricers
+):
+    server = Server(session, vllm_url if template == "stock" else tools_vllm_url)
+    path, fields = (shapes.SERVED | shapes.NEEDS_TOOL_PARSER)[name]
+    route, body = find_route("POST", path), encoded(fields)
+    # A stream has usage only if asked for it.
+    asking = fields | shapes.WITH_USAGE if fields.get("stream") is True and path == shapes.CHAT else fields
+    status, reply = await server.post(path, encoded(asking))
+    assert status == 200, reply
+    if fields.get("stream") is True:
+        assert route.dialect.first_token_mark in reply
+        assert route.dialect.has_ended(reply[-TAIL_BYTES:])
+    usage = find_counts(reply).usage
+
+    remote = make_pricer(local_tokenizer=False)
+    bound = remote.quote(await remote.read(route, body), SMOL)
+    assert bound.prompt_tokens >= usage.prompt_tokens
+    _, by_backend = await server.price(remote, path, body)
+    assert (by_backend.exact, by_backend.prompt_tokens) == (True, usage.prompt_tokens)
+    assert usage.answer_tokens <= by_backend.sequences * by_backend.answer_limit
+
+    for _ in range(AGREEMENTS_NEEDED + 1):
+        await server.price(local_pricers[template], path, body)
+    server.counts = 0
+    _, by_local = await server.price(local_pricers[template], path, body)
+    assert by_local == by_backend
+    assert server.counts == ("far too long" in name)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in shapes.REJECTED if "over the" in name and "limit over" not in name]
+)
+async def test_a_prompt_that_vllm_rejects_costs_nothing(name, session, vllm_url, local_pricers):
+    server = Server(session, vllm_url)
+    path, fields = shapes.REJECTED[name]
+    _, price = await server.price(local_pricers["stock"], path, encoded(fields))
+    assert (price.prompt_tokens, price.answer_limit, price.prompt_logprobs) == (1, 0, None)
+    assert (await server.post(path, encoded(fields)))[0] == 400
+
+
+async def test_the_stock_template_is_not_trusted_for_a_server_with_another(
+    session, tools_vllm_url, make_pricer
+):
+    server, pricer = Server(session, tools_vllm_url), make_pricer()
+    await asyncio.to_thread(pricer.prepare(SMOL).finished.wait)
+    path, fields = shapes.SERVED["chat"]
+    usage = find_counts((await server.post(path, encoded(fields)))[1]).usage
+    for _ in range(2 * AGREEMENTS_NEEDED):
+        _, price = await server.price(pricer, path, encoded(fields))
+        assert price.prompt_tokens == usage.prompt_tokens
+    assert server.counts >= 2 * AGREEMENTS_NEEDED
+
+
+@pytest.mark.parametrize(
+    "shape", [shapes.chat, shapes.message, lambda *turns, **more: shapes.response(list(turns), **more)]
+)
+async def test_a_slice_warms_the_cache_for_its_request(shape, session, tools_vllm_url, local_pricers):
+    server = Server(session, tools_vllm_url)
+    path, fields = shape(shapes.say("user", shapes.PROSE * 20), cache_salt=uuid.uuid4().hex)
+    request, price = await server.price(local_pricers["tools"], path, encoded(fields))
+    assert price.sliceable
+    assert (await server.post(shapes.COMPLETIONS, request.slice_body(513)))[0] == 200
+    assert find_counts((await server.post(path, encoded(fields)))[1]).cached_tokens == 512
+
+
+async def test_stored_history_is_priced_from_the_earlier_usage(session, tools_vllm_url, local_pricers):
+    server, pricer = Server(session, tools_vllm_url), local_pricers["tools"]
+    path, fields = shapes.response(shapes.PROSE * 20)
+    request, _ = await server.price(pricer, path, encoded(fields))
+    _, reply = await server.post(path, encoded(fields))
+    pricer.learn(request, SMOL, find_counts(reply).usage, find_response_id(reply))
+
+    body = encoded(shapes.response("And?", previous_response_id=find_response_id(reply))[1])
+    _, price = await server.price(pricer, path, body)
+    usage = find_counts((await server.post(path, body))[1]).usage
+    assert price.prompt_tokens == pytest.approx(usage.prompt_tokens, abs=8)

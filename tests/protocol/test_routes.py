@@ -1,0 +1,65 @@
+import pytest
+
+from kvgate.protocol.routes import ROUTES, Dialect, Handling, find_route, stored_response_id
+
+
+def test_only_priced_routes_have_an_api():
+    assert all((route.api is not None) == (route.handling is Handling.PRICED) for route in ROUTES)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "POST /invocations",
+        "POST /v1/load_lora_adapter",
+        "POST /inference/v1/generate",
+        "POST /pooling",
+        "GET /health_generate",
+        "GET /metrics",
+        "GET /v1/completions",
+        "POST /v1/completions/",
+        "POST //v1/completions",
+        "POST /V1/completions",
+        "POST /v1/%63ompletions",
+        "POST /v1/responses/render",
+        "POST /v1/responses/../cancel",
+        "GET /v1/responses/%2e%2e%2fmetrics",
+        "GET /v1/responses/{id}",
+        "GET /v1/responses/resp_1\n",
+        "GET /v1/responses/resp_1/cancel",
+        "DELETE /v1/responses/resp_1",
+    ],
+)
+def test_everything_else_is_closed(line):
+    assert find_route(*line.split(" ")) is None
+
+
+@pytest.mark.parametrize(("method", "end"), [("GET", ""), ("POST", "/cancel")])
+def test_stored_responses_are_found_by_id(method, end):
+    path = f"/v1/responses/resp_0a-1{end}"
+    assert find_route(method, path).handling is Handling.STORED
+    assert stored_response_id(path) == "resp_0a-1"
+
+
+@pytest.mark.parametrize(
+    ("dialect", "tail", "ended"),
+    [
+        (Dialect.OPENAI, b"data: {}\n\ndata: [DONE]\n\n", True),
+        (Dialect.OPENAI, b"data: {}\r\n\r\ndata: [DONE]\r\n\r\n", True),
+        (Dialect.OPENAI, b'data: {"text":"data: [DONE]"}\n\n', False),
+        (Dialect.OPENAI, b"data: [DO", False),
+        (Dialect.OPENAI, b"", False),
+        (Dialect.RESPONSES, b'null},"type":"response.completed"}\n\n', True),
+        (Dialect.RESPONSES, b'event: response.completed\ndata: {"type":"response.completed","re', False),
+        (
+            Dialect.RESPONSES,
+            b'event: response.output_text.delta\ndata: {"delta":"response.completed"}\n\n',
+            False,
+        ),
+        (Dialect.ANTHROPIC, b"event: message_stop\ndata: {}\n\n", True),
+        (Dialect.ANTHROPIC, b"event: error\ndata: {}\n\n", True),
+        (Dialect.ANTHROPIC, b'event: content_block_delta\ndata: {"text":"event: message_stop"}\n\n', False),
+    ],
+)
+def test_a_finished_stream_is_told_from_a_cut_one(dialect, tail, ended):
+    assert dialect.has_ended(tail) is ended
