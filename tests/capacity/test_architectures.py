@@ -89,6 +89,15 @@ def test_a_multimodal_config_adds_its_tower():
     assert "media encoder" in read_shape({"text_config": SMALL}).notes[0]
 
 
+@pytest.mark.parametrize(
+    ("kind", "context", "guesses"),
+    [("linear", 131072, 0), (" Linear", 131072, 0), ("yarn", 32768, 0), ("novel", 32768, 1)],
+)
+def test_rope_scaling_sets_the_default_context(kind, context, guesses):
+    shape = read_shape(SMALL | {"rope_scaling": {"rope_type": kind, "factor": 4.0}})
+    assert (shape.context_tokens, len(shape.notes)) == (context, guesses)
+
+
 def test_an_unknown_family_is_a_stated_guess():
     (note,) = read_shape(SMALL | {"model_type": "novel", "ssm_everywhere": True}).notes
     assert note.startswith("A guess")

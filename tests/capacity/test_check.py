@@ -98,6 +98,15 @@ async def test_a_crowded_card_gets_warnings_which_fail_only_a_strict_check(engin
     assert (await findings(engine.url, "--model", model, "--strict"))[0] == 1
 
 
+async def test_a_local_tokenizer_that_disagrees_is_found(engine, tmp_path):
+    vocabulary = {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": vocabulary}))
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    (tmp_path / "gate.yaml").write_text(json.dumps({"pricing": {"tokenizer": str(tmp_path)}}))
+    _, found = await findings(engine.url, "--config", tmp_path / "gate.yaml", local_tokenizer=True)
+    assert (found["tokens"]["level"], found["tokens"]["figures"]["local"]) == ("warning", 1)
+
+
 async def test_a_missing_key_fails_the_request(start_engine):
     engine = await start_engine(api_key="secret")
     status, found = await findings(engine.url)

@@ -58,7 +58,7 @@ def test_a_window_caps_what_a_long_sequence_costs(tmp_path):
     report = planned("--gpu L4 --max-num-batched-tokens 1024", saved(windowed, tmp_path))
     blocks = report["per_gpu"]["kv_cache_bytes"] // (4 * 64 * 1024)
     # Two groups of four layers. The window's holds 1,023 tokens and two steps, and one block more.
-    assert report["kv_cache_tokens"] == round(blocks / (512 + 49) * 32768)
+    assert report["kv_cache_tokens"] == blocks * 32768 // (512 + 49)
     assert report["sequences_by_context"]["32768"] == 1 + (blocks - 512 - 49) // (512 + 17)
 
 

@@ -20,6 +20,9 @@ _USUAL_ENCODER_PARAMS = 0.5e9
 _TOWERS = ("vision_config", "audio_config")
 _RECURRENT = ("mamba", "linear_attention", "conv")
 _PATTERN_LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
+# Some kinds of rope scaling multiply `max_position_embeddings`, and for the others it is already the product.
+_STRETCHING_ROPES = ("linear", "dynamic")
+_STRETCHED_ROPES = ("yarn", "deepseek_yarn", "llama3", "longrope", "su")
 _UNMODELLED = {
     "is_encoder_decoder": "an encoder and a decoder",
     "cross_attention_layers": "cross-attention layers",
@@ -57,7 +60,7 @@ def read_shape(config: Mapping[str, Any]) -> Shape:
         head_params=0 if fields.flag("tie_word_embeddings") else vocab * hidden,
         encoder_params=encoder_params,
         rotary_values=_rotary_values(fields) if has_attention else 0,
-        notes=_family_notes(fields) + encoder_notes,
+        notes=_family_notes(fields) + _rope_notes(fields) + encoder_notes,
     )
 
 
@@ -177,14 +180,21 @@ def _rope(fields: Fields) -> tuple[str, float]:
     rope = fields.section("rope_scaling" if fields.get("rope_scaling") else "rope_parameters")
     if rope.get("full_attention"):
         rope = rope.section("full_attention")
-    return rope.text("rope_type") or rope.text("type"), rope.number("factor", 1)
+    return (rope.text("rope_type") or rope.text("type")).strip().lower(), rope.number("factor", 1)
+
+
+def _rope_notes(fields: Fields) -> tuple[str, ...]:
+    kind, factor = _rope(fields)
+    if factor == 1 or kind in _STRETCHING_ROPES or kind in _STRETCHED_ROPES:
+        return ()
+    return (f"A guess: rope scaling {kind!r:.60} is unknown, and is taken not to lengthen the context.",)
 
 
 def _context_tokens(fields: Fields) -> int | None:
     """The limit that vLLM takes when given none."""
     positions = fields.count("max_position_embeddings", default=0)
     kind, factor = _rope(fields)
-    if kind in ("linear", "dynamic") and not fields.text("model_type").startswith("gemma3"):
+    if kind in _STRETCHING_ROPES and not fields.text("model_type").startswith("gemma3"):
         return int(positions * factor) or None
     return positions or None
 

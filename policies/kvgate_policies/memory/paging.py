@@ -102,7 +102,8 @@ class Paging:
     def logged_tokens(self, blocks: int) -> int:
         """vLLM's "GPU KV cache size"."""
         if self._deployment.release.logs_tokens_by_concurrency or not bytes_per_token(self._deployment):
-            return round(self.logged_concurrency(blocks) * self._deployment.context_tokens)
+            context = self._deployment.context_tokens
+            return blocks * context // self.sequence_blocks(context, prefilling=True)
         return blocks // sum(kind.groups for kind in self._kinds) * self.block_tokens
 
     def _count_caches(self, stage: range) -> Counter[Cache]:

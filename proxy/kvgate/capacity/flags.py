@@ -9,7 +9,8 @@ import click
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-class Quantity(click.ParamType[int]):
+# Older releases of click cannot subscript these base classes.
+class Quantity(click.ParamType):  # type: ignore[type-arg]
     """A whole number, written with one of some suffixes."""
 
     def __init__(self, name: str, units: Mapping[str, int], example: str, bounds: tuple[int, int]) -> None:
@@ -28,7 +29,7 @@ class Quantity(click.ParamType[int]):
         return amount
 
 
-class Number(click.ParamType[float]):
+class Number(click.ParamType):  # type: ignore[type-arg]
     """Above zero and up to a limit. Unlike `click.FloatRange`, it refuses NaN."""
 
     name = "number"
@@ -66,10 +67,10 @@ def _method(ctx: click.Context, param: click.Parameter, value: str | None) -> st
     return None if value is None or value.lower() in ("none", "auto", "") else value.lower()
 
 
-class _Dtype(click.Choice[str]):
+class _Dtype(click.Choice):  # type: ignore[type-arg]
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         """vLLM's log spells a dtype as PyTorch does."""
-        return super().convert(str(value).removeprefix("torch."), param, ctx)
+        return str(super().convert(str(value).removeprefix("torch."), param, ctx))
 
 
 _SHARED = (

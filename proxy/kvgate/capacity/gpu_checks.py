@@ -13,7 +13,6 @@ from kvgate_policies.scratch import ScratchLimits
 
 _LEAST_FREE_BYTES = GIB // 2  # CUDA's libraries allocate as they meet new shapes.
 _MOST_TO_GIVE_UP = 0.25
-_ENGINE_NAMES = ("vllm", "sglang")
 _SHOW_GPUS = "Run this on the engine's host, or set engine.dcgm_url or engine.scratch_bytes in --config."
 
 
@@ -49,15 +48,14 @@ def other_processes(seen: Observation) -> Finding:
         "processes",
         Level.WARNING,
         f"Beside the engine: {'; '.join(named)}.",
-        "Move them to another GPU: whatever they take later comes out of the engine's headroom.",
+        "Move those that are not the engine's own: what they take comes out of its headroom.",
         {"processes": [{"gpu": uuid, **process._asdict()} for uuid, process in others]},
     )
 
 
 def _strangers(processes: Sequence[GpuProcess]) -> list[GpuProcess]:
     """Containers hide names and renumber pids, so the largest process is taken for the engine."""
-    smaller = sorted(processes, key=lambda process: process.used_bytes or 0, reverse=True)[1:]
-    return [process for process in smaller if not any(name in process.name.lower() for name in _ENGINE_NAMES)]
+    return sorted(processes, key=lambda process: process.used_bytes or 0, reverse=True)[1:]
 
 
 def reserved_fraction(seen: Observation) -> Finding:

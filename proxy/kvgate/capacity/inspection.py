@@ -102,12 +102,13 @@ async def observe(backend: BackendSettings, engine: EngineSettings, pricing: Pri
             gpus, why_no_gpus = [], str(error)
         model = facts.cards[0]["id"] if facts.cards else min(facts.models)
         trial = await _try_one_request(control, model)
+        ids = await _backend_ids(control, {"model": model, **trial.query})
         return Observation(
             facts,
             engine,
             trial,
-            backend_ids=await _backend_ids(control, {"model": model, **trial.query}),
-            local_ids=await asyncio.to_thread(_local_ids, loader, trial.query) if loader else None,
+            backend_ids=ids,
+            local_ids=await asyncio.to_thread(_local_ids, loader, trial.query, ids) if loader else None,
             gpus=gpus,
             why_no_gpus=why_no_gpus,
             processes={} if engine.dcgm_url else await asyncio.to_thread(_read_processes, gpus),
@@ -142,10 +143,11 @@ async def _backend_ids(control: Control, query: Query) -> Sequence[int] | None:
         return None
 
 
-def _local_ids(loader: Loader, query: Query) -> Sequence[int] | None:
+def _local_ids(loader: Loader, query: Query, wanted: Sequence[int] | None) -> Sequence[int] | None:
+    """A tokenizer's files can be read in more than one way, and the gate uses the one that agrees."""
     loader.finished.wait(_TOKENIZER_TIMEOUT_S)
-    ids = loader.tokenizer.ids(query) if loader.tokenizer else None
-    return None if ids is None else list(ids)
+    readings = [list(ids) for tokenizer in loader.tokenizers if (ids := tokenizer.ids(query))]
+    return wanted if wanted in readings else next(iter(readings), None)
 
 
 async def _read_gpus(session: aiohttp.ClientSession, url: str, engine: EngineSettings) -> list[GpuMemory]:
