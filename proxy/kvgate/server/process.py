@@ -22,11 +22,11 @@ def run(load: Callable[[], Config]) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
     logging.getLogger("kvgate").setLevel(logging.INFO)
     raise_descriptor_limit()
-    with asyncio.Runner(loop_factory=_fastest_loop) as runner:
+    with asyncio.Runner(loop_factory=fastest_loop) as runner:
         runner.run(_serve(config, load))
 
 
-def _fastest_loop() -> asyncio.AbstractEventLoop:
+def fastest_loop() -> asyncio.AbstractEventLoop:
     try:
         import uvloop
     except ImportError:

@@ -1,0 +1,147 @@
+"""Slices and splits change when the work is done, and never the answer."""
+
+import asyncio
+
+import pytest
+
+from kvgate_policies import pacing, policy
+from tests.server.client import (
+    CHAT,
+    COMPLETIONS,
+    SMALL_CARD,
+    begin,
+    chat,
+    completion,
+    generations,
+    ids,
+    send,
+    until_empty,
+)
+from tests.support.gate import eventually
+
+LONG = chat(8, messages=[{"role": "user", "content": " word" * 3000}], cache_salt="salt", model="tuned")
+HEADERS = {"Authorization": "Bearer k", "traceparent": "00-" + "1" * 32 + "-" + "2" * 16 + "-01"}
+PROMPTS = [ids(500, seed) for seed in range(20)]
+
+
+@pytest.fixture
+async def slicing(monkeypatch, start_engine, start_gate):
+    """A gate that slices at every 1,024 tokens. When it would choose to is the scheduler's business."""
+
+    def next_cut(pace, lease, prefill_s):
+        cut = cuts[lease.ticket] = cuts.get(lease.ticket, 1) + 1024
+        return cut if cut < lease.prompt_tokens else None
+
+    cuts = {}
+    monkeypatch.setattr(policy.Round, "should_slice", lambda self, lease, prefill_s: lease.price.sliceable)
+    monkeypatch.setattr(pacing.Pace, "next_cut", next_cut)
+    engine = await start_engine(api_key="k", adapters=["tuned"], cached_tokens=True, ranks=2)
+    return await start_gate(engine, backend_api_key="k"), engine
+
+
+async def test_slices_warm_the_same_pool_with_the_clients_key(slicing, start_engine):
+    gate, engine = slicing
+    sliced = (await send(gate, CHAT, LONG, headers=HEADERS)).json
+    whole = (await send(await start_engine(adapters=["tuned"]), CHAT, LONG)).json
+
+    sent = generations(engine)
+    assert [seen.path for seen in sent] == [COMPLETIONS, COMPLETIONS, CHAT]
+    assert [len(seen.json["prompt"]) for seen in sent[:2]] == [1025, 2049]
+    assert len({seen.headers["x-data-parallel-rank"] for seen in sent}) == 1
+    assert all(seen.headers[name] == value for seen in sent for name, value in HEADERS.items())
+    assert sliced["usage"]["prompt_tokens_details"]["cached_tokens"] == 2048
+    assert sliced["choices"] == whole["choices"]
+    assert gate.records[0].slices == 2
+
+
+async def test_a_failed_slice_does_not_fail_the_request(slicing, monkeypatch):
+    gate, engine = slicing
+    monkeypatch.setattr("kvgate.pricing.request.Request.slice_body", lambda self, tokens: b"{rejected")
+    assert (await send(gate, CHAT, LONG, headers=HEADERS)).status == 200
+    assert generations(engine)[0].body == b"{rejected"
+    await until_empty(gate, engine)
+
+
+async def test_a_hang_up_during_a_slice_stops_it(slicing):
+    gate, engine = slicing
+    engine.pause()
+    request = begin(gate, CHAT, LONG, headers=HEADERS)
+    await engine.until(lambda: engine.waiting)
+    request.cancel()
+    await until_empty(gate, engine)
+    assert [seen.path for seen in generations(engine)] == [COMPLETIONS]
+
+
+@pytest.fixture
+async def splitting(start_engine, start_gate):
+    engine = await start_engine(SMALL_CARD, speed=2000)
+    return await start_gate(engine), engine
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "items"),
+    [
+        (COMPLETIONS, completion(6, PROMPTS), "choices"),
+        ("/v1/embeddings", {"input": PROMPTS}, "data"),
+        (
+            "/v1/rerank",
+            {"query": "q", "documents": [f"{n}" + " word" * 400 for n in range(20)], "top_n": 3},
+            "results",
+        ),
+    ],
+)
+async def test_a_split_list_is_answered_as_the_whole(splitting, path, body, items):
+    gate, engine = splitting
+    merged = (await send(gate, path, body)).json
+    assert len(generations(engine)) == gate.records[0].parts > 2
+    assert engine.preemptions == 0
+    whole = (await send(engine, path, body)).json
+    assert (merged[items], merged["usage"]) == (whole[items], whole["usage"])
+    assert gate.records[0].usage.prompt_tokens == whole["usage"]["prompt_tokens"]
+    assert gate.records[0].ending == "completed"
+    await until_empty(gate)
+
+
+async def test_a_split_stream_is_one_stream(splitting):
+    gate, engine = splitting
+    body = completion(6, PROMPTS, stream=True, stream_options={"include_usage": True})
+
+    def essence(answer):
+        *chunks, last, done = answer.events
+        choices = sorted(
+            (choice for chunk in chunks for choice in chunk["choices"]), key=lambda c: c["index"]
+        )
+        return choices, last["usage"], done, len({chunk["id"] for chunk in chunks})
+
+    assert essence(await send(gate, body=body)) == essence(await send(engine, body=body))
+    assert gate.records[0].parts > 2
+
+
+async def test_the_engines_objection_to_a_later_part_fails_the_whole(splitting):
+    gate, engine = splitting
+    body = completion(6, [*PROMPTS, [10**8]])
+    answer, direct = await send(gate, body=body), await send(engine, body=body)
+    assert (answer.status, answer.json) == (400, direct.json)
+
+    streamed = await send(gate, body=body | {"stream": True})
+    assert "status 400" in streamed.events[-2]["error"]["message"]
+    await until_empty(gate, engine)
+
+
+async def test_a_split_request_that_is_refused_has_run_no_part(start_full_gate):
+    gate, engine, _ = await start_full_gate(queue={"max_wait_s": 0.05})
+    answer = await send(gate, body=completion(6, PROMPTS, stream=True))
+    assert (answer.status, len(generations(engine))) == (429, 1)
+
+
+async def test_a_split_request_that_has_begun_is_finished_at_shutdown(splitting):
+    gate, engine = splitting
+    engine.pause()
+    request = begin(gate, body=completion(6, PROMPTS))
+    await engine.until(lambda: engine.waiting)
+    await eventually(lambda: len(gate.admission.leases) == 2)
+    draining = asyncio.create_task(gate.drain())
+    await asyncio.sleep(0)
+    engine.resume()
+    await draining
+    assert len((await request).json["choices"]) == len(PROMPTS)

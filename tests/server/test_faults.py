@@ -1,0 +1,234 @@
+"""Backends and clients that misbehave. The gate must recover from each without a restart."""
+
+import asyncio
+import socket
+from dataclasses import replace
+
+import pytest
+
+from kvgate_loadtest.engine.card import Card
+from tests.server.client import (
+    CHAT,
+    COMPLETIONS,
+    SMALL_CARD,
+    begin,
+    chat,
+    completion,
+    generations,
+    get,
+    hog,
+    ids,
+    queued,
+    raw,
+    report,
+    send,
+    until_empty,
+    wire,
+)
+from tests.support.gate import eventually
+
+
+async def until_streaming(gate, engine):
+    await engine.until(lambda: engine.waiting + engine.running)
+    await engine.step(3)
+    await eventually(lambda: any(ticket.events for ticket in gate.admission.leases))
+
+
+async def test_the_gate_starts_before_its_backend(start_gate, engine):
+    await engine.stop()
+    gate = await start_gate(engine, wait=False)
+    assert [(await get(gate, path)).status for path in ("/health", "/ready", "/v1/models")] == [200, 503, 503]
+    answer = await send(gate)
+    assert (answer.status, answer.code, "Retry-After" in answer.headers) == (503, "no_backend", True)
+
+    await engine.restart()
+    await gate.wait_ready()
+    assert [(await get(gate, "/ready")).status, (await send(gate)).status] == [200, 200]
+
+
+async def test_a_request_that_cannot_connect_moves_elsewhere(start_engine, start_gate):
+    dead, alive = await start_engine(), await start_engine()
+    gate = await start_gate(dead, alive)
+    await dead.stop()
+    answers = await asyncio.gather(*(send(gate, body=completion(prompt=ids(50, seed))) for seed in range(8)))
+    assert [answer.status for answer in answers] == [200] * 8
+    assert len(generations(alive)) == 8
+    await until_empty(gate)
+
+
+async def test_requests_wait_for_a_backend_that_restarts_with_another_pool(gate, engine):
+    await engine.stop()
+    request = begin(gate)
+    await eventually(lambda: queued(gate) == 1)
+    assert (await get(gate, "/ready")).status == 503
+    await engine.restart(SMALL_CARD)
+    assert (await request).status == 200
+    assert report(gate).pools[0].pool_tokens == 4096
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (CHAT, chat(1000, ignore_eos=True)),
+        ("/v1/messages", chat(1000, model="simulated")),
+        ("/v1/responses", {"input": "Hello", "max_output_tokens": 1000}),
+    ],
+)
+async def test_a_stream_whose_backend_dies_ends_with_an_error_event(gate, engine, path, body):
+    engine.pause()
+    request = begin(gate, path, body | {"stream": True})
+    await until_streaming(gate, engine)
+    await engine.stop()
+
+    answer = await request
+    last = [event for event in answer.events if event != "[DONE]"][-1]
+    assert (answer.status, last["error"]["code"]) == (200, "backend_failed")
+    assert gate.records[0].ending == "failed"
+    await until_empty(gate)
+
+
+async def test_a_request_that_may_have_run_is_never_sent_again(start_engine, start_gate):
+    engines = [await start_engine(), await start_engine()]
+    gate = await start_gate(*engines)
+    for engine in engines:
+        engine.pause()
+    request = begin(gate)
+    await eventually(lambda: any(engine.waiting for engine in engines))
+    await next(engine for engine in engines if engine.waiting).stop()
+
+    answer = await request
+    assert (answer.status, answer.code) == (502, "backend_failed")
+    assert sum(len(generations(engine)) for engine in engines) == 1
+
+
+async def test_an_engines_own_error_event_is_passed_on_and_counted_as_a_failure(gate, engine):
+    engine.pause()
+    request = begin(gate, body=hog())
+    await until_streaming(gate, engine)
+    engine.crash()
+    errors = [event["error"]["code"] for event in (await request).events if "error" in event]
+    assert errors == [500]
+    assert gate.records[0].ending == "failed"
+    await eventually(lambda: not gate.fleet.ready)
+
+
+async def test_a_backend_that_hangs_with_health_200(start_gate, engine):
+    gate = await start_gate(engine, engine={"hang_s": 0.1})
+    engine.pause()
+    request = begin(gate, body=hog())
+    await until_streaming(gate, engine)
+
+    assert "stopped making progress" in (await request).events[-2]["error"]["message"]
+    waiter = begin(gate)
+    await eventually(lambda: queued(gate) == 1)
+    engine.resume()
+    assert (await waiter).status == 200
+    await until_empty(gate, engine)
+
+
+async def test_a_backend_that_answers_503_is_left_out_until_it_stops(start_engine, start_gate):
+    sick, well = await start_engine(), await start_engine()
+    gate = await start_gate(sick, well)
+    sick.faults.status, backend = 503, gate.fleet.backends[sick.url]
+    async with asyncio.timeout(30):
+        while backend.up:
+            answer = await send(gate, body=completion(prompt=ids(5)))
+            assert answer.status == 200 or answer.json["error"]["type"] == "InjectedFault"
+    assert "overloaded" in [record.ending for record in gate.records]
+    assert [(await send(gate)).status for _ in range(5)] == [200] * 5
+
+    sick.faults.status = None
+    await eventually(lambda: backend.up)
+    await until_empty(gate)
+
+
+@pytest.mark.parametrize("fault", ["garbage", "500", "stale"])
+async def test_bad_metrics_neither_stop_admission_nor_loosen_it(start_engine, start_gate, fault):
+    engine = await start_engine(SMALL_CARD, speed=2000)
+    gate = await start_gate(engine, policy="strict")
+    if fault == "stale":
+        engine.freeze_metrics()
+    elif fault == "500":
+        engine.faults.metrics_status = 500
+    else:
+        engine.faults.metrics = "vllm:kv_cache_usage_perc{ NaN \x00"
+    await gate.fleet.refresh_models()  # It waits for the monitor's next look.
+
+    bodies = [completion(400, ids(1000, seed)) for seed in range(5)]
+    assert [each.status for each in await asyncio.gather(*(send(gate, body=b) for b in bodies))] == [200] * 5
+    assert engine.preemptions == 0
+
+
+async def test_the_engines_keep_alive_causes_no_502(start_engine, start_gate):
+    engine = await start_engine(keep_alive_s=0.01)
+    gate = await start_gate(engine)
+    for _ in range(5):
+        assert (await send(gate, body=completion(prompt=ids(5)))).status == 200
+        await eventually(lambda: not engine._runner.server.connections)
+
+
+async def test_a_client_that_stops_reading_loses_its_lease(start_engine, start_gate):
+    engine = await start_engine(replace(Card(), pool_tokens=500_000), speed=100_000)
+    gate = await start_gate(engine, timeouts={"slow_client_s": 0.1})
+    async with raw(gate) as (_, writer):
+        writer.transport.pause_reading()
+        await eventually(lambda: gate.listener.connections)
+        for end in (writer.transport, *(each.transport for each in gate.listener.connections)):
+            for option in (socket.SO_RCVBUF, socket.SO_SNDBUF):
+                end.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, option, 4096)
+        writer.write(wire(completion(30_000, stream=True, n=8, temperature=1)))
+        await eventually(lambda: gate.records)
+        await until_empty(gate, engine)
+    assert gate.records[0].ending == "cancelled"
+    assert gate.records[0].events < 30_000
+
+
+async def test_a_stream_outlasts_every_timer(start_gate, engine):
+    brief = 0.2
+    gate = await start_gate(
+        engine,
+        server={"idle_timeout_s": brief, "body_timeout_s": brief},
+        queue={"max_wait_s": brief},
+        timeouts={"slow_client_s": brief},
+    )
+    engine.pause()
+    request = begin(gate, body=completion(20, stream=True), headers={"x-stainless-read-timeout": str(brief)})
+    await until_streaming(gate, engine)
+    await asyncio.sleep(3 * brief)
+    assert report(gate).pools[0].running_requests == 1
+    engine.resume()
+    assert (await request).events[-2]["choices"][0]["finish_reason"] == "length"
+
+
+async def test_traffic_that_the_gate_did_not_send_counts_as_taken(start_engine, start_gate):
+    """To a gate that has just restarted, what its predecessor admitted looks the same."""
+    engine = await start_engine(SMALL_CARD)
+    engine.pause()
+    outsider = begin(engine, body=completion(500, ids(3000)))
+    await engine.until(lambda: engine.waiting)
+    await engine.step(3)
+    gate = await start_gate(engine)
+    await eventually(lambda: report(gate).pools[0].unexplained_tokens >= 2900)
+
+    request = begin(gate, body=completion(4, ids(2000, seed=1)))
+    await eventually(lambda: queued(gate) == 1 or len(generations(engine)) > 1)
+    assert len(generations(engine)) == 1
+    outsider.cancel()
+    engine.resume()
+    assert (await request).status == 200
+
+
+async def test_a_killer_that_is_retried_does_not_kill_again(start_engine, start_gate):
+    engine = await start_engine(Card(vocab_size=152_064))
+    gate = await start_gate(engine)
+    killer = completion(1, ids(4000), prompt_logprobs=0)
+    assert (await send(gate, body=killer)).status == 500
+    assert (await send(gate, body=killer)).code == "suspected_of_crash"
+    await eventually(lambda: not gate.fleet.ready)
+    await engine.restart()
+    await gate.wait_ready()
+
+    for body in (killer, completion(1, " word" * 4000, echo=True, logprobs=1)):
+        assert (await send(gate, COMPLETIONS, body)).code == "suspected_of_crash"
+    assert (await send(gate, body=completion(1, ids(4000)))).status == 200
+    assert not engine.process.dead
