@@ -1,0 +1,46 @@
+# Every target sets up what it needs. Python 3.11 or later is the only requirement.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: install demo test test-vllm test-system lint bench headline soak lock
+
+install: $(READY)
+
+$(READY): pyproject.toml requirements.lock
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --requirement requirements.lock --editable .
+	touch $@
+
+demo: $(READY)
+	$(BIN)/kvgate demo
+
+test: $(READY)
+	$(BIN)/pytest --quiet --numprocesses 2
+
+test-vllm: $(READY)
+	tests/weightless_vllm/install
+	$(BIN)/pytest --quiet -m vllm
+
+test-system: $(READY)
+	$(BIN)/pytest --quiet -m system
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m bench.proxy
+
+headline: $(READY)
+	$(BIN)/python -m bench.headline
+
+soak: $(READY)
+	$(BIN)/python -m bench.soak
+
+lock: $(READY)
+	$(BIN)/uv pip compile --quiet pyproject.toml --group dev --universal --python-version 3.11 \
+		--no-header --no-annotate --output-file requirements.lock
