@@ -26,7 +26,7 @@ def quote(waiter: Waiter, engine: Engine) -> Lease:
     if lease is None or lease.pool is not engine.pool:
         lease = waiter.quotes[engine.id] = Lease(waiter.ticket, engine.pool, waiter.lengths)
         if engine.settings.slo.tpot_s is not None:
-            likely = waiter.lengths.curve.quantile(_SURE_SHARE)
+            likely = waiter.lengths.curve.at_least(_SURE_SHARE)
             lease.sure_tokens = min(max(likely, lease.answer_floor), lease.answer_limit)
     return lease
 

@@ -13,7 +13,7 @@ from kvgate_policies.policy import Round
 from kvgate_policies.queue import Queue, Waiter
 from kvgate_policies.ticket import Decision, Reason, Refusal, Start, Ticket, Wait, Warm
 
-_WARMING_STRETCH = 3.0
+_WARMING_STRETCH = 1.5
 """A sliced prompt lets others in between until it would take this many times as long as alone."""
 _REST_PER_DRAIN = 2.0
 """After going first by age, a tenant may not again for this many times what that cost the others."""
@@ -131,11 +131,12 @@ class Dispatch:
         engine.take(lease, self.now_s)
         self.granted.append((waiter, engine))
         alone_s = pacing.first_token_s(engine, offer.prefill_s)
-        lease.due_s = min(waiter.due_s, self.now_s + _WARMING_STRETCH * alone_s)
+        lease.due_s = waiter.due_s
+        lease.hoped_s = min(waiter.due_s, self.now_s + _WARMING_STRETCH * alone_s)
         self._send(offer)
 
     def feed_slices(self, engine: Engine) -> None:
-        for lease in sorted(engine.warming, key=lambda lease: lease.due_s):
+        for lease in sorted(engine.warming, key=lambda lease: lease.hoped_s):
             if lease in engine.pipeline:
                 continue
             offer = Offer(self._round(engine), lease, engine.speed.prefill_s(engine.work_left(lease)))
@@ -174,13 +175,14 @@ class Dispatch:
 
     def _try_offers(self, waiter: Waiter, is_elder: bool) -> bool:
         offers, reachable, warmest = self.offers(waiter), False, None
+        waited_s = self.now_s - waiter.ticket.arrived_s
         for offer in offers:
             round_, start_by_s = offer.round, offer.start_by_s(waiter)
             if offer.is_late(waiter, self.now_s):
                 continue
-            if warmest and offer.prefill_s > warmest.prefill_s + round_.pace.slice_s:
-                break  # a short wait for the cached prefix beats computing it again
-            wait = round_.verdict(offer.lease, offer.prefill_s)
+            if warmest and offer.prefill_s - warmest.prefill_s > max(waited_s, round_.pace.slice_s):
+                break  # waiting for the cached prefix has so far cost less than computing it again
+            wait = round_.verdict(offer.lease, offer.prefill_s, start_by_s)
             if wait is Wait.NONE:
                 self.queue.charge(waiter.ticket, waiter.tokens)
                 self.queue.remove(waiter)
@@ -190,9 +192,8 @@ class Dispatch:
                 return True
             if not reachable:
                 waiter.ticket.waited_for = wait
-            if wait is Wait.PREFILL:
-                warmest = warmest or offer
-            reachable |= wait is not Wait.MEMORY or round_.could_fit_by(offer.lease, start_by_s)
+            if wait is not Wait.MEMORY or round_.could_fit_by(offer.lease, start_by_s):
+                reachable, warmest = True, warmest or offer
         if not offers:  # the scratch budget has shrunk, or the only pool big enough has closed
             engine = self.engines_for(waiter.ticket)[0]
             refusal = refusals.objection(quote(waiter, engine), engine)
@@ -230,8 +231,9 @@ class Dispatch:
     def _burden_s(self, offer: Offer) -> float:
         engine = offer.round.engine
         fullness = engine.ledger.prompt_blocks / engine.pool.blocks
-        return offer.round.pace.backlog_s + offer.prefill_s + fullness * offer.round.pace.slice_s
+        return offer.round.pace.backlog_s + offer.prefill_s + fullness * _FULL * offer.round.pace.slice_s
 
 
-_AHEAD_SHARE = 1.0
+_AHEAD_SHARE = 0.5
 _DRAIN_FOR_YOUNG = False
+_FULL = 1.0

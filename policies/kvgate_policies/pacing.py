@@ -14,12 +14,12 @@ _SLICE_STEPS = 24
 """With no service levels to go by, a slice lasts as long as this many decode steps."""
 _MIN_SLICE_STEPS = 8
 """Below this, a slice's round trip costs more than it gains."""
-_SLICE_SHARE_OF_TTFT = 0.2
-_SLICE_SHARE_OF_STALL = 0.33
-_LOOKAHEAD = 1.0
+_SLICE_SHARE_OF_TTFT = 0.3
+_SLICE_SHARE_OF_STALL = 0.5
+_LOOKAHEAD = 2.0
 """The next prefill is sent this many leads before the last one ends, to arrive just in time."""
 _BATCHED_SHARE = 0.5
-_MARGIN_TOKENS = 2.0
+_MARGIN_TOKENS = 1.5
 _MAX_WARMING = 3
 
 
@@ -119,16 +119,17 @@ class Pace:
         cut = blocks * block_tokens + 1
         return cut if cut < lease.prompt_tokens else None
 
-    def spares_the_warming(self, prefill_s: float, *, sliced: bool) -> bool:
+    def spares_the_warming(self, prefill_s: float, *, sliced: bool, urgent: bool) -> bool:
         """Whether a newcomer may go ahead of the long prompts that are being fed in."""
         engine = self._engine
         if sliced and len(engine.warming) >= _MAX_WARMING:
             return False
         ready_s = self._now_s + self.backlog_s + first_token_s(engine, prefill_s)
-        for lease in sorted(engine.warming, key=lambda lease: lease.due_s):
+        for lease in sorted(engine.warming, key=lambda lease: lease.hoped_s):
             left_s = engine.speed.prefill_s(engine.work_left(lease))
             ready_s += first_token_s(engine, left_s)
-            if ready_s + _WARMING_MARGIN * self.slice_s > lease.due_s or (sliced and prefill_s > left_s):
+            by_s = lease.due_s - _WARMING_MARGIN * self.slice_s
+            if ready_s > (by_s if urgent else min(by_s, lease.hoped_s)) or (sliced and prefill_s > left_s):
                 return False
         return True
 

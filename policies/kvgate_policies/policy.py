@@ -4,6 +4,8 @@ Waiters are offered a place best first. One that is refused a place can limit th
 closing the engine for this round, or by having room set aside that they must not take.
 """
 
+import math
+
 from kvgate_policies import pacing
 from kvgate_policies.books.engine import Engine
 from kvgate_policies.books.forecast import Claim, Outlook, Room
@@ -18,6 +20,8 @@ _HOPEFUL_DEVIATIONS = -2.0
 """A request is refused early only if even this much luck would not make room in time."""
 _BATCH_SHARE = 0.8
 """What `batch` may fill while other traffic is about, so that an arrival finds room at once."""
+_URGENT_SLICES = 2.0
+_FILL = 0.99
 _FOREGROUND_S = 60.0
 _FORECASTS_PER_ROUND = 4
 
@@ -48,7 +52,7 @@ class Round:
     def is_closed(self) -> bool:
         return self.closed_by is not Wait.NONE
 
-    def verdict(self, lease: Lease, prefill_s: float) -> Wait:
+    def verdict(self, lease: Lease, prefill_s: float, start_by_s: float = math.inf) -> Wait:
         if self.engine.is_idle(self._now_s):
             return Wait.NONE  # so that no wrong estimate can lock traffic out
         is_batch = lease.ticket.priority is Priority.BATCH
@@ -60,7 +64,7 @@ class Round:
             self._check_share(lease)
             or self._check_scratch(lease)
             or self._check_slots()
-            or self._check_pace(lease, prefill_s)
+            or self._check_pace(lease, prefill_s, start_by_s)
             or self._check_memory(lease)
         )
         self._foreground_waits |= not is_batch and wait not in (None, Wait.SHARE)
@@ -135,13 +139,15 @@ class Round:
             self.closed_by = Wait.MEMORY
         return self.closed_by if self.is_closed else None
 
-    def _check_pace(self, lease: Lease, prefill_s: float) -> Wait | None:
+    def _check_pace(self, lease: Lease, prefill_s: float, start_by_s: float) -> Wait | None:
         if self.hold_for(prefill_s):
             self.closed_by = Wait.PREFILL
             return Wait.PREFILL
         if self.engine.warming:
             sliced = self.should_slice(lease, prefill_s)
-            return None if self.pace.spares_the_warming(prefill_s, sliced=sliced) else Wait.PREFILL
+            urgent = start_by_s - self._now_s < _URGENT_SLICES * self.pace.slice_s
+            if not self.pace.spares_the_warming(prefill_s, sliced=sliced, urgent=urgent):
+                return Wait.PREFILL
         return None
 
     def _check_memory(self, lease: Lease) -> Wait | None:
@@ -172,4 +178,4 @@ class Round:
         share = _BATCH_SHARE if yields else 1.0
         if engine.footprint and engine.settings.policy is Policy.STRICT:
             share *= 0.9  # a fitted cost is not a bound
-        return engine.pool.blocks * share
+        return engine.pool.blocks * share * _FILL

@@ -170,7 +170,8 @@ class Scheduler:
         """Tell all that have not started to retry elsewhere, as the gate is stopping."""
         warming = [lease.ticket for engine in self._engines.values() for lease in engine.warming]
         for ticket in [*self._queue.waiters, *warming]:
-            self._refuse(ticket, refusals.shutting_down(refusals.retry_after_s(0, self._rng)), now_s)
+            if not ticket.committed:
+                self._refuse(ticket, refusals.shutting_down(refusals.retry_after_s(0, self._rng)), now_s)
 
     def decide(self, now_s: float) -> list[Decision]:
         """Check and reserve in one step. The caller carries the decisions out."""

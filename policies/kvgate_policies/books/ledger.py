@@ -37,6 +37,8 @@ class Lease:
         """How much of the answer its life table has been told of."""
         self.due_s = float("inf")
         """While warming, when its first token is due. Then, when its answer starts to run late."""
+        self.hoped_s = float("inf")
+        """While warming, the first-token time that only an urgent newcomer may push it past."""
         self.sure_tokens = 0.0
         """A length that its answer will very likely reach."""
         self.shared_spans = 0

@@ -25,6 +25,7 @@ _MEMORY_ANSWERS = 200
 """A table forgets over about this many answers, to follow a shift in workload."""
 _PARENT_WEIGHT = 6.0
 """In each band, the broader table counts as this many answers."""
+_SURE_ANSWERS = 50
 _MAX_TABLES = 2048
 _COLD_MEDIAN_TOKENS = 400
 _COLD_SIGMA = 1.3
@@ -47,7 +48,8 @@ def _band(tokens: float) -> int:
 class Curve:
     """A distribution of answer lengths."""
 
-    def __init__(self, hazard: Floats) -> None:
+    def __init__(self, hazard: Floats, answers: float) -> None:
+        self._answers = answers
         self.hazard = hazard
         self._risk = np.concatenate([[0.0], -np.cumsum(np.log1p(-np.minimum(hazard, 0.999)))])
         alive = np.exp(-self._risk)
@@ -61,8 +63,10 @@ class Curve:
     def mean(self, floor: int, limit: int) -> float:
         return float(min(max(self._area[_band(limit)], floor), limit))
 
-    def quantile(self, share: float) -> float:
-        return float(np.interp(-math.log1p(-share), self._risk, _EDGE_ARRAY))
+    def at_least(self, risk: float) -> float:
+        """A length that all but this share of answers reach, discounted while few have been seen."""
+        quantile = float(np.interp(-math.log1p(-risk), self._risk, _EDGE_ARRAY))
+        return quantile * self._answers / (self._answers + _SURE_ANSWERS)
 
 
 class LifeTable:
@@ -73,6 +77,7 @@ class LifeTable:
         self._ended = [0.0] * _BANDS
         self._weight = 1.0  # grows, which is cheaper than shrinking all that came before
         self._records = 0
+        self._answers = 0
         self._curve: Curve | None = None
         self._curve_expires = 0
 
@@ -91,6 +96,7 @@ class LifeTable:
         self._survivors_delta[first] += self._weight
         self._survivors_delta[last] -= self._weight
         if ended:
+            self._answers += 1
             self._ended[last] += self._weight
             self._weight *= 1 + 1 / _MEMORY_ANSWERS
         if self._weight > 1e6:
@@ -105,7 +111,8 @@ class LifeTable:
             ended = np.array(self._ended) / self._weight
             survived = np.maximum(np.cumsum(self._survivors_delta[:-1]) / self._weight, 0)
             prior = self._parent.curve.hazard if self._parent else _COLD_HAZARD
-            self._curve = Curve((ended + _PARENT_WEIGHT * prior) / (ended + survived + _PARENT_WEIGHT))
+            hazard = (ended + _PARENT_WEIGHT * prior) / (ended + survived + _PARENT_WEIGHT)
+            self._curve = Curve(hazard, float(self._root._answers))
             self._curve_expires = records + 1 + min(records // 16, 64)
         return self._curve
 
