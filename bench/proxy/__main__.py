@@ -2,6 +2,7 @@
 
 import os
 import platform
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -34,6 +35,8 @@ def main(parts: tuple[str, ...], rounds: int) -> None:
     if sys.platform != "linux":
         raise click.ClickException("The benchmark reads other processes' CPU clocks, which needs Linux.")
     raise_descriptor_limit()
+    # As Ctrl-C does, this must unwind, or the servers would be left running.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip("\t :")
     cores, load = len(os.sched_getaffinity(0)), os.getloadavg()[0]
     print(

@@ -16,6 +16,7 @@ from kvgate_policies.ticket import Outcome, Start, Tenant, Ticket, Usage
 
 _RUNNING = 1000
 _STEP_S = 0.02
+_STEPS_PER_SCRAPE = 12
 _POOL_ID = PoolId("bench")
 _POOL = Pool(frozenset({"bench"}), blocks=21_500, block_tokens=64, context_tokens=32_768)
 _TENANTS = [Tenant(f"tenant-{number}") for number in range(8)]
@@ -30,7 +31,7 @@ class _World:
         self.answer_tokens: dict[Ticket, int] = {}
         self._rng, self._now_s, self._generated_tokens = Random(0), 0.0, 0
         self._started: list[Ticket] = []
-        self._queued, self._waiting = queued, 0
+        self._queued, self._waiting, self._steps = queued, 0, 0
         limits = QueueLimits(max_wait_s=1e6, max_requests=1_000_000)
         self._scheduler = Scheduler(Settings(queue=limits), Random(0))
         self._scheduler.open_pool(_POOL_ID, _POOL, 0.0)
@@ -53,11 +54,16 @@ class _World:
             self._decide_after(partial(scheduler.first_token, ticket, now_s))
         while self._waiting < self._queued:
             self._decide_after(partial(scheduler.submit, self._arrival(), now_s))
+        self._steps += 1
+        if self._steps % _STEPS_PER_SCRAPE == 0:
+            self._scrape()
+
+    def _scrape(self) -> None:
         blocks = sum(_POOL.blocks_for(each.price.prompt_tokens + each.events) for each in self.answer_tokens)
         reading = Reading(
             min(blocks / _POOL.blocks, 1), len(self.answer_tokens), 0, 0, self._generated_tokens
         )
-        self._decide_after(partial(scheduler.observe, _POOL_ID, reading, now_s))
+        self._decide_after(partial(self._scheduler.observe, _POOL_ID, reading, self._now_s))
 
     def _arrival(self) -> Ticket:
         self._waiting += 1

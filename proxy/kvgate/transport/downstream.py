@@ -31,7 +31,7 @@ class Downstream:
         """Send a head and its body in one write."""
         self.response = response
         await response.prepare(self._request)
-        await self._in_time(response.write_eof())
+        await self._in_time(response.write_eof(), response.content_length or 0)
 
     async def start(self, status: int, headers: CIMultiDict[str], reason: str | None = None) -> None:
         response = self.response = web.StreamResponse(status=status, reason=reason, headers=headers)
@@ -66,10 +66,16 @@ class Downstream:
         """Cut the connection: the only way to disown a body that has no place for an error."""
         self._transport.abort()
 
-    async def _in_time(self, writing: Awaitable[None]) -> None:
+    async def _in_time(self, writing: Awaitable[None], body_bytes: int = 0) -> None:
+        transport = self._transport
         try:
-            async with asyncio.timeout(self._slow_client_s):
-                await writing
+            if transport.is_closing() or (
+                not transport.get_write_buffer_size() and body_bytes < self._full_bytes / 4
+            ):
+                await writing  # This cannot block, and a timer would cost more than the write.
+            else:
+                async with asyncio.timeout(self._slow_client_s):
+                    await writing
         except TimeoutError:
             self.abort()
             raise ClientGone(f"the client stopped reading for {self._slow_client_s:g} s") from None
