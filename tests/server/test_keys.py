@@ -49,7 +49,9 @@ async def test_a_stranger_reaches_neither_queue_nor_tokenizer(start_gate, locked
                 answer = await send(gate, path, headers=headers)
                 assert (answer.status, answer.code) == (401, "invalid_api_key")
             assert (await get(gate, "/v1/models", headers=headers)).status == 401
-        assert not [seen for seen in locked.requests if seen.method == "POST"]
+        posted_with = {seen.headers.get("Authorization") for seen in locked.requests if seen.method == "POST"}
+        assert posted_with <= {"Bearer engine-secret"}
+        assert not generations(locked)
         assert (await send(gate, body=completion(prompt=[1]), headers=bearer("engine-secret"))).status == 200
         assert len(key_checks(locked, "wrong")) <= 1
         locked.requests.clear()
@@ -59,7 +61,8 @@ async def test_a_key_for_one_model_is_no_key_for_another(start_engine, start_gat
     free, paid = await start_engine(model="free"), await start_engine(model="paid", api_key="k")
     gate = await start_gate(free, {"url": paid.url, "api_key": "k"})
     assert (await send(gate, body=completion(model="free"))).status == 200
-    assert (await send(gate, body=completion(model="paid"))).status == 401
+    for path in ("/v1/completions", "/tokenize"):
+        assert (await send(gate, path, completion(model="paid"))).status == 401
     assert not [seen for seen in paid.requests if seen.method == "POST"]
     assert (await send(gate, body=completion(model="paid"), headers=bearer("k"))).status == 200
 

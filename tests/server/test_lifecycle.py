@@ -78,7 +78,7 @@ async def test_past_the_deadline_a_stream_ends_with_an_error_event(start_full_ga
     await eventually(lambda: any(ticket.events for ticket in gate.admission.leases))
     await gate.drain()
     await gate.__aexit__()
-    assert "shut down" in (await running).events[-2]["error"]["message"]
+    assert (await running).events[-2]["error"]["code"] == "shutting_down"
     await until_empty(gate, engine)
 
 

@@ -6,6 +6,7 @@ import json
 
 import pytest
 
+from kvgate.pricing.pricer import Pricer
 from tests.server.client import (
     CHAT,
     COMPLETIONS,
@@ -77,6 +78,19 @@ async def test_a_bound_starts_the_request_and_the_exact_count_follows(gate, engi
     assert [ticket.price.prompt_tokens for ticket in gate.admission.leases] == [20]
     engine.resume()
     assert (await request).json["usage"]["prompt_tokens"] == 20
+
+
+async def test_a_count_outlasts_a_reply_that_beats_it(gate, monkeypatch):
+    replied, count = asyncio.Event(), Pricer.count
+
+    async def slow_count(*arguments):
+        await replied.wait()
+        return await count(*arguments)
+
+    monkeypatch.setattr(Pricer, "count", slow_count)
+    assert "prompt_tokens_estimate" in (await send(gate)).headers["x-kvgate-price"]
+    replied.set()
+    await eventually(lambda: gate.records[0].price.exact)
 
 
 async def test_priority_reaches_the_engine(gate, engine):

@@ -80,7 +80,7 @@ class Gate:
             await cleanup.enter_async_context(self.fleet)
             await self._configure_fleet(self.config)
             cleanup.callback(self._engines.close)
-            cleanup.push_async_callback(self._handler.stored.close)
+            cleanup.push_async_callback(self._handler.close)
             cleanup.push_async_callback(_cancel, asyncio.create_task(self.telemetry.run()))
             await self._open_main_port(cleanup)
             await self._open_admin_port(cleanup)
@@ -169,7 +169,7 @@ class Gate:
 
     async def _close_main_port(self, server: asyncio.Server) -> None:
         server.close()
-        self._handler.draining = True
+        self._handler.draining = self._handler.stopped = True
         self.admission.refuse_all(SHUTTING_DOWN)
         self._engines.abort("the gate shut down before the answer was complete")
         await self.listener.wait_until_idle(_LAST_WORDS_S)

@@ -39,6 +39,7 @@ from kvgate_policies.ticket import Outcome, Refuse, Start, Ticket, Warm
 logger = logging.getLogger(__name__)
 
 _MAX_SEND_ATTEMPTS = 8
+_MAX_LATE_COUNTS = 4
 
 
 class Handler:
@@ -55,7 +56,9 @@ class Handler:
         self.observing = False
         """Under the `observe` policy, what the gate would refuse is left to the engine to judge."""
         self.draining = False
-        self.stored = StoredResponses(engines)
+        self.stopped = False
+        """The time to drain is over, so a broken exchange is the gate's own doing."""
+        self._stored = StoredResponses(engines)
         self._admission = admission
         self._engines = engines
         self._fleet = engines.fleet
@@ -63,7 +66,13 @@ class Handler:
         self._telemetry = telemetry
         self._intake = intake
         self._backend_keys = BackendKeys()
-        self._unpriced = Unpriced(engines, pricer, self.stored)
+        self._unpriced = Unpriced(engines, pricer, self._stored, self._backend_keys)
+        self._late_counts: set[asyncio.Task[None]] = set()
+
+    async def close(self) -> None:
+        for counting in self._late_counts:
+            counting.cancel()
+        await asyncio.gather(self._stored.close(), *self._late_counts, return_exceptions=True)
 
     async def handle(self, http: web.BaseRequest, *, refusal: GateError | None = None) -> web.StreamResponse:
         """Answer a request, with `refusal` if the gate has no room for it at all."""
@@ -93,7 +102,7 @@ class Handler:
             await self._unpriced.forward(call)
             return await call.relay.finish()
         await self._identify(call)
-        if call.route is MODELS:
+        if call.route is MODELS and len(self._fleet.backends) > 1:
             return await self._unpriced.list_models(call)
 
         with self._intake.upload(call.http) as upload:
@@ -140,7 +149,7 @@ class Handler:
             authorization = call.http.headers.get("Authorization")
             await self._backend_keys.require(authorization, self._fleet.serving(model.name))
         if request.previous_response_id:
-            owner = await self.stored.locate(
+            owner = await self._stored.locate(
                 call, request.previous_response_id, self._fleet.serving(model.name)
             )
             call.pinned_to = owner.name if owner else None
@@ -179,7 +188,12 @@ class Handler:
             try:
                 await self._run(call, lease, call.body, call.relay)
             finally:
-                counting.cancel()
+                # A few counts outlast quick replies, as they are also what checks the local tokenizer.
+                if lease.outcome is Outcome.COMPLETED and len(self._late_counts) < _MAX_LATE_COUNTS:
+                    self._late_counts.add(counting)
+                    counting.add_done_callback(self._late_counts.discard)
+                else:
+                    counting.cancel()
 
     async def _run_in_parts(self, call: Call, price: Price, runs: list[range]) -> web.StreamResponse:
         assert call.request.listing is not None
@@ -285,15 +299,17 @@ class Handler:
                     raise
             self._settle(call, lease, backend, reply, relay.tail)
         except Broken:
+            if self.stopped:
+                raise GateError.from_refusal(SHUTTING_DOWN) from None
             lease.outcome = _blame(backend, None)
             raise
         finally:
             backend.ended(ticket, lease.outcome)
             call.note_stream(ticket, progress)
             if call.route.api is Api.RESPONSES and (response_id := find_response_id(relay.opening)):
-                self.stored.remember(response_id, backend)
+                self._stored.remember(response_id, backend)
                 if call.request.background:
-                    self.stored.follow(call, response_id, backend, lease)
+                    self._stored.follow(call, response_id, backend, lease)
 
     def _settle(self, call: Call, lease: Lease, backend: Backend, reply: Reply, tail: bytes) -> None:
         """Read the outcome and the usage from the end of a reply."""

@@ -9,6 +9,7 @@ import hashlib
 import os
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
@@ -95,6 +96,16 @@ class BackendKeys:
         if False in verdicts:
             raise _unauthorized("as `Authorization: Bearer KEY`")
         raise no_backend()
+
+    async def accepting(self, authorization: str | None, backends: Collection[Backend]) -> list[Backend]:
+        """Each of the backends that takes the key. Raises as `require` does if there is none."""
+        await self.require(authorization, backends)
+        accepting = []
+        for backend in backends:
+            with suppress(GateError):
+                await self.require(authorization, [backend])
+                accepting.append(backend)
+        return accepting
 
     async def _verdict(self, backend: Backend, key: bytes, authorization: str | None) -> bool | None:
         """None if the backend cannot be asked."""

@@ -43,7 +43,7 @@ class Listener(web.Server):
             keepalive_timeout=settings.idle_timeout_s,
             lingering_time=_LINGER_S,
             auto_decompress=False,
-            max_field_size=32 << 10,
+            max_field_size=16 << 10,
             access_log=None,
             logger=_wire_logger,
         )

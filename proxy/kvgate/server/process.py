@@ -71,6 +71,9 @@ async def _reload(gate: Gate, load: Callable[[], Config]) -> None:
     except ConfigError as error:
         logger.error("Not reloaded, and the old settings stay. %s", error)
         return
+    except Exception:
+        logger.exception("The reload failed on a bug in the gate, which goes on serving.")
+        return
     logger.info("Reloaded. %s", _describe_policy(gate.config))
     if ignored:
         logger.warning("These keep their old values until a restart: %s.", ", ".join(ignored))

@@ -10,17 +10,19 @@ from kvgate.pricing.pricer import Pricer
 from kvgate.protocol.routes import Handling, stored_response_id
 from kvgate.server.call import Call
 from kvgate.server.engines import Engines
+from kvgate.server.keys import BackendKeys
 from kvgate.server.refusals import no_backend
 from kvgate.server.stored import StoredResponses
 from kvgate_policies.ticket import Outcome
 
 
 class Unpriced:
-    def __init__(self, engines: Engines, pricer: Pricer, stored: StoredResponses) -> None:
+    def __init__(self, engines: Engines, pricer: Pricer, stored: StoredResponses, keys: BackendKeys) -> None:
         self._engines = engines
         self._fleet = engines.fleet
         self._pricer = pricer
         self._stored = stored
+        self._keys = keys
 
     async def list_models(self, call: Call) -> web.Response:
         await self._fleet.refresh_models()
@@ -32,6 +34,8 @@ class Unpriced:
     async def forward(self, call: Call) -> None:
         """Carry a backend's reply to the client. If no backend has what is asked for, one of them says so."""
         backends = await self._backends_for(call)
+        if not call.key_is_ours and call.http.method != "OPTIONS":
+            backends = await self._keys.accepting(call.http.headers.get("Authorization"), backends)
         with await self._engines.send_to_any(
             call, backends, call.http.method, call.target, call.body
         ) as reply:
