@@ -73,6 +73,7 @@ class _Engine:
 
 @dataclass(slots=True)
 class _Outage:
+    backend: str
     casualties: dict[Hashable, Attempt]
     crashed: bool
     survived: dict[Hazard, int]
@@ -107,8 +108,9 @@ class Quarantine:
         engine = self._engine(backend)
         engine.survived[attempt.hazard] = max(attempt.size, engine.survived.get(attempt.hazard, 0))
         for outage in self._outages:
-            if outage.casualties.pop(attempt.fingerprint, None) and outage is engine.outage:
-                outage.judge()
+            casualty = outage.casualties.pop(attempt.fingerprint, None)
+            if casualty is outage.culprit and outage.backend == backend:
+                outage.culprit = None  # the engine was only draining, or out of reach
 
     def failed(self, backend: str, attempt: Attempt, now_s: float) -> None:
         """The engine failed a request whose prefill was not seen to end."""
@@ -129,7 +131,8 @@ class Quarantine:
             self._forget_old(now_s)
             unexplained = {key for old in self._outages if old.culprit is None for key in old.casualties}
             until_s = now_s + _LONGEST_OUTAGE_S + HOLD_S
-            engine.outage = _Outage({}, crashed, engine.survived, unexplained & casualties.keys(), until_s)
+            seen_before = unexplained & casualties.keys()
+            engine.outage = _Outage(backend, {}, crashed, engine.survived, seen_before, until_s)
             self._outages.append(engine.outage)
         engine.outage.casualties |= casualties
         engine.outage.crashed |= crashed

@@ -22,10 +22,6 @@ Card = dict[str, Any]
 _TOKENIZE_TIMEOUT_S = 60.0
 
 
-class PoolUnknownError(BackendError):
-    """The engine answers, but does not state its pool."""
-
-
 @dataclass(frozen=True, slots=True)
 class Facts:
     """What holds from an engine's start to its end."""
@@ -125,7 +121,7 @@ class Adapter(ABC):
         block_tokens = engine.block_tokens or block_tokens or 16
         context_tokens = engine.context_tokens or context_tokens
         if not tokens or tokens < block_tokens:
-            raise PoolUnknownError(f"cannot read the KV pool: {why_no_pool}. Set engine.pool_tokens by hand")
+            raise BackendError(f"cannot read the KV pool: {why_no_pool}. Set engine.pool_tokens by hand")
         if not context_tokens:
             raise BackendError("cannot read the context limit. Set engine.context_tokens by hand")
         stated = {"max_sequences": engine.max_num_seqs, "step_tokens": engine.max_num_batched_tokens}

@@ -120,6 +120,7 @@ class Fleet:
         while backend.in_flight or backend.standing.is_busy:  # noqa: ASYNC110 - the scheduler has no event for it
             await asyncio.sleep(IDLE_INTERVAL_S)
         del self.backends[backend.name], self._retirements[backend.name]
+        self._audience.changed()
         monitor = self._monitors.pop(backend.name)
         monitor.cancel()
         await asyncio.wait([monitor])

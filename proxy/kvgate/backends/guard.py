@@ -115,12 +115,13 @@ class ScratchGuard:
             demand = Demand.total([self.limits.demand(ticket.price) for ticket in self._in_flight])
             self._headroom.spike(self.limits.gpu_bytes(demand), asyncio.get_running_loop().time())
 
-    def refresh(self) -> None:
-        measured = self._headroom.tightest_bytes if self._gpus else None
-        limits = limits_for(self.facts, self.engine, measured, self._widths)
-        if limits != self.limits:
-            self.limits = limits
-            self._changed(limits)
+    def suits(self, facts: Facts, engine: EngineSettings) -> bool:
+        """Whether these name the same GPUs and model, so that what was learned still holds."""
+        return _subject(facts, engine) == _subject(self.facts, self.engine)
+
+    def reconfigure(self, facts: Facts, engine: EngineSettings) -> None:
+        self.facts, self.engine = facts, engine
+        self._refresh()
 
     def status(self) -> ScratchStatus:
         if self.engine.scratch_bytes is not None:
@@ -129,6 +130,13 @@ class ScratchGuard:
             source = self._source.name if self._source and self._gpus else self._why_no_gpus
         limits = self.limits
         return ScratchStatus(limits.headroom_bytes, source, limits.vocab_size, self._unguarded(), self._gpus)
+
+    def _refresh(self) -> None:
+        measured = self._headroom.tightest_bytes if self._gpus else None
+        limits = limits_for(self.facts, self.engine, measured, self._widths)
+        if limits != self.limits:
+            self.limits = limits
+            self._changed(limits)
 
     def _unguarded(self) -> str | None:
         risks = ["prompt logprobs"] if self.engine.allow_prompt_logprobs else []
@@ -159,7 +167,7 @@ class ScratchGuard:
         else:
             self._failures = 0
             self._headroom.observe(self._gpus, asyncio.get_running_loop().time())
-        self.refresh()
+        self._refresh()
 
     async def _keep_widths(self) -> None:
         """The config may mean a download, so it is fetched only once there is a use for it."""
@@ -172,7 +180,7 @@ class ScratchGuard:
                     self._widths = await _load_widths(model)
                 except PlanError as error:
                     self._why_no_widths, wait_s = str(error), _RETRY_S
-                self.refresh()
+                self._refresh()
             self._looked.set()
             await asyncio.sleep(wait_s)
 
@@ -190,6 +198,10 @@ async def _load_widths(model: str) -> Widths:
 
     threading.Thread(target=load, name="model-config", daemon=True).start()
     return await asyncio.wrap_future(result)
+
+
+def _subject(facts: Facts, engine: EngineSettings) -> tuple[object, ...]:
+    return engine.gpus, engine.dcgm_url, engine.model_config or facts.model_path
 
 
 def _chunks_prefill(facts: Facts, engine: EngineSettings) -> bool:

@@ -13,7 +13,7 @@ from time import monotonic
 
 import aiohttp
 
-from kvgate.backends.adapter import Adapter, Facts, Load, PoolUnknownError, accepts_key, names_on
+from kvgate.backends.adapter import Adapter, Facts, Load, accepts_key, names_on
 from kvgate.backends.control import BackendError, Control, SlowError, UnreachableError
 from kvgate.backends.discovery import adapter_for
 from kvgate.backends.guard import ScratchGuard, gpu_source
@@ -152,9 +152,12 @@ class Monitor:
             await self._measure_again()
 
     async def _check_health(self) -> None:
-        self._silent_checks += 1
         self._health_due_s = monotonic() + (self.adapter.health_interval_s if self.adapter else 0)
-        reply = await self._control.get("/health")
+        try:
+            reply = await self._control.get("/health")
+        except SlowError:
+            self._silent_checks += 1
+            raise
         self._silent_checks = 0
         if reply.status >= 500:  # not every server has the route
             reply.checked()
@@ -241,7 +244,9 @@ class Monitor:
     async def _discover(self, adapter: Adapter) -> Facts:
         try:
             return await adapter.discover()
-        except PoolUnknownError:
+        except UnreachableError:
+            raise
+        except BackendError:
             # Broken metrics must not keep out a backend whose pool was known and that has not restarted.
             if self._standing.facts is None or self._restarted or self.scrape_problem is None:
                 raise
@@ -260,13 +265,8 @@ class Monitor:
 
     async def _guard_for(self, facts: Facts) -> ScratchGuard:
         guard, engine = self.guard, self.engine
-        same_gpus = guard and (guard.engine.gpus, guard.engine.dcgm_url) == (engine.gpus, engine.dcgm_url)
-        same_model = guard and (guard.engine.model_config or guard.facts.model_path) == (
-            engine.model_config or facts.model_path
-        )
-        if guard and same_gpus and same_model and not self._restarted:
-            guard.facts, guard.engine = facts, engine
-            guard.refresh()
+        if guard is not None and guard.suits(facts, engine) and not self._restarted:
+            guard.reconfigure(facts, engine)
             return guard
         await self._stop_guard()
         source = gpu_source(self._session, self._control.url, engine)
@@ -274,7 +274,7 @@ class Monitor:
         self.guard = guard = ScratchGuard(
             facts, engine, source, standing.flights.tickets, standing.limit_scratch
         )
-        self._guard_task = asyncio.create_task(guard.run())
+        self._guard_task = asyncio.create_task(_keep(guard, standing.name))
         await guard.first_look()
         if unguarded := guard.status().unguarded:
             logger.warning("%s: %s", standing.name, unguarded)
@@ -292,22 +292,28 @@ class Monitor:
         return any(reading.running or reading.waiting for reading in self.load.readings.values())
 
     def _has_stalled(self) -> bool:
-        flights, now_s = self._standing.flights, monotonic()
+        flights, now_s, is_silent = self._standing.flights, monotonic(), self._silent_checks > 0
         # With no readings, a long answer that does not stream would look just like a hang.
-        can_tell = (self.load is not None and self.scrape_problem is None) or self._silent_checks > 0
-        watched = any(can_tell or ticket.events for ticket in flights.tickets)
-        has_work = watched or (
-            self._standing.state is State.UP and (self._shows_load() or self._silent_checks > 0)
-        )
+        can_tell = is_silent or (self.load is not None and self.scrape_problem is None)
+        has_work = any(can_tell or ticket.events for ticket in flights.tickets)
+        if self._standing.state is State.UP:
+            has_work = has_work or is_silent or self._shows_load()
         self._pulse.note(flights.progress(), now_s, has_work=has_work)
         return self._pulse.has_stalled(now_s, self.engine.hang_s, flights.longest_prefill_tokens())
+
+    async def _may_be_alive(self) -> bool:
+        try:
+            return await self._try_one_token() == 200
+        except SlowError:
+            return False
+        except BackendError:
+            return True  # A draining server takes no connection, and still finishes its answers.
 
     async def _watch_for_hang(self) -> None:
         if self._standing.state is State.HUNG or self.adapter is None or not self._has_stalled():
             return
-        with contextlib.suppress(BackendError):
-            if await self._try_one_token() == 200:
-                self._pulse.vouch(monotonic())
+        if await self._may_be_alive():
+            self._pulse.vouch(monotonic())
         with contextlib.suppress(BackendError):
             await self._scrape(self.adapter)
         if self._has_stalled() and not self._restarted:
@@ -315,3 +321,10 @@ class Monitor:
             self._must_prove = True
             self._standing.close(State.HUNG, f"its work has stood still for {still_s:.0f} s")
             self._hung()
+
+
+async def _keep(guard: ScratchGuard, backend: str) -> None:
+    try:
+        await guard.run()
+    except Exception:
+        logger.exception("The scratch limits of %s stay as they are until it restarts", backend)

@@ -1,6 +1,7 @@
 """Whether an engine's readings are fresh, and whether its work has stood still."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from kvgate_policies.pool import Reading
 
@@ -24,7 +25,8 @@ class Pulse:
         for rank, reading in readings.items():
             last, since_s = self._readings.get(rank, (None, now_s))
             if reading != last:
-                if last is not None:
+                # A queue can grow in front of an engine that does nothing.
+                if last is not None and replace(reading, waiting=last.waiting) != last:
                     self._moved_s = now_s
                 since_s = now_s
                 self._readings[rank] = reading, now_s

@@ -1,0 +1,331 @@
+import asyncio
+import json
+import logging
+from dataclasses import replace
+from time import monotonic
+
+import aiohttp
+import pytest
+
+from kvgate.backends import monitor
+from kvgate.backends.backend import Fault
+from kvgate.backends.settings import BackendSettings, EngineSettings
+from kvgate.backends.status import State
+from kvgate_loadtest.engine.card import Card
+from kvgate_policies.pool import PoolId, Reading
+from kvgate_policies.price import Price, Prompt
+from kvgate_policies.ticket import Outcome, Priority, Ticket
+from tests.backends import servers
+
+HANG_S = 0.3
+
+
+def ticket(tokens=10, **fields):
+    return Ticket("simulated", "completions", Price([Prompt(tokens)], **fields), monotonic())
+
+
+@pytest.fixture
+async def occupy():
+    """`await occupy(engine, watched)` starts an answer that goes on until the test ends."""
+    async with aiohttp.ClientSession() as session:
+        streams = []
+
+        async def start(engine, watched):
+            body = {
+                "model": engine.model,
+                "prompt": "a",
+                "max_tokens": 30_000,
+                "ignore_eos": True,
+                "stream": True,
+            }
+            streams.append(await session.post(f"{engine.url}/v1/completions", json=body))
+            await watched.until(lambda: watched.status.readings[0].running)
+
+        yield start
+
+
+def probes(engine):
+    return sum(seen.path == "/v1/completions" and seen.json["max_tokens"] == 1 for seen in engine.requests)
+
+
+async def test_it_starts_before_the_backend_does(engine, watch):
+    await engine.stop()
+    watched = await watch(engine.url, wait=False)
+    await watched.looks_until(lambda: "refused" in watched.status.reason)
+    assert (watched.status.state, watched.fleet.ready) == (State.STARTING, False)
+    await engine.start()
+    await watched.until(lambda: watched.fleet.ready)
+    assert watched.scheduler.opened[PoolId(engine.url)].tokens == 780 * 64
+
+
+async def test_a_restart_is_measured_again(engine, watch):
+    watched = await watch(engine.url)
+    await engine.stop()
+    await watched.until(lambda: not watched.scheduler.opened)
+    assert watched.fleet.serving("simulated") == [watched.backend]
+    await engine.restart(Card(pool_tokens=64_000))
+    await watched.until(lambda: watched.scheduler.opened)
+    assert (watched.scheduler.opened[PoolId(engine.url)].blocks, watched.status.restarts) == (999, 1)
+
+
+def page(blocks, ranks=1, generated=0, extra=""):
+    series = {"kv_cache_usage_perc": 0, "num_requests_running": 0, "generation_tokens_total": generated}
+    lines = [
+        f'vllm:{name}{{engine="{rank}"}} {value}' for name, value in series.items() for rank in range(ranks)
+    ]
+    return "\n".join(
+        [*lines, f'vllm:cache_config_info{{engine="0",block_size="16",num_gpu_blocks="{blocks}"}} 1', extra]
+    )
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"generated": 500}, {"generated": 3}),
+        ({"extra": "process_start_time_seconds 100"}, {"extra": "process_start_time_seconds 200"}),
+    ],
+)
+async def test_a_restart_between_two_scrapes_is_noticed(serve, watch, before, after):
+    stub = await serve(servers.vllm(page(8000, ranks=2, **before)))
+    watched = await watch(stub.url)
+    stub.pages["/metrics"] = page(3000, **after)
+    await watched.until(lambda: watched.status.restarts)
+    assert {key.engine: pool.blocks for key, pool in watched.scheduler.opened.items()} == {0: 2999}
+
+
+async def test_readings_reach_the_scheduler(start_engine, watch, occupy):
+    engine = await start_engine(speed=5)
+    watched = await watch(engine.url)
+    await occupy(engine, watched)
+    await watched.until(lambda: watched.scheduler.readings[-1][1].generated_tokens)
+    reading = watched.scheduler.readings[-1][1]
+    assert (reading.running, reading.usage > 0) == (1, True)
+
+
+async def test_sglang_ranks_are_read_as_one_pool(serve, watch):
+    stub = await serve(servers.sglang(ranks=2))
+    watched = await watch(stub.url)
+    stub.pages["/v1/loads"]["loads"][1] |= {"num_used_tokens": 20_000, "num_running_reqs": 3}
+    await watched.until(lambda: watched.status.readings == {0: Reading(0.25, 3, 0)})
+    assert len(stub.bodies("/server_info")) == 1
+
+
+async def test_data_parallel_ranks_are_pools_that_can_be_pinned(start_engine, engine, watch):
+    pair = await start_engine(ranks=2)
+    watched = await watch(pair.url, engine.url)
+    assert set(watched.scheduler.opened) == {PoolId(pair.url, 0), PoolId(pair.url, 1), PoolId(engine.url)}
+    backends = watched.fleet.backends
+    assert backends[pair.url].headers(1, Priority.BATCH) == {
+        "X-data-parallel-rank": "1",
+        "X-Vllm-Priority": "2",
+    }
+    assert backends[engine.url].headers(0, Priority.STANDARD) == {"X-Vllm-Priority": "1"}
+
+
+@pytest.mark.parametrize("fault", [{"metrics": "\x00garbage"}, {"metrics_status": 500}])
+async def test_broken_metrics_never_stop_admission(engine, watch, fault):
+    watched = await watch(engine.url)
+    engine.faults = replace(engine.faults, **fault)
+    await watched.looks_until(lambda: watched.status.scrape_problem)
+    assert watched.scheduler.opened
+    watched.backend.report(Fault.REFUSED)
+    assert not watched.scheduler.opened
+    await watched.until(lambda: watched.scheduler.opened)
+
+
+async def test_stale_metrics_are_neither_believed_nor_a_hang(start_engine, watch, occupy):
+    engine = await start_engine(speed=5)
+    watched = await watch(engine.url, hang_s=1)
+    await occupy(engine, watched)
+    engine.freeze_metrics()
+    await engine.until(lambda: probes(engine) == 1)
+    await watched.looks_until(lambda: watched.status.scrape_age_s > 0.1)
+    believed = len(watched.scheduler.readings)
+    await watched.backend.monitor.refresh()
+    assert (watched.backend.up, watched.hung, len(watched.scheduler.readings)) == (True, [], believed)
+
+
+async def test_a_hang_is_noticed_and_recovered_from(start_engine, watch, occupy):
+    engine = await start_engine(speed=5)
+    watched = await watch(engine.url, hang_s=HANG_S)
+    await occupy(engine, watched)
+    engine.pause()
+    await watched.until(lambda: watched.status.state is State.HUNG)
+    await engine.until(lambda: probes(engine) >= 3)
+    assert (watched.hung, watched.scheduler.opened) == ([watched.backend], {})
+    engine.resume()
+    await watched.until(lambda: watched.scheduler.opened)
+
+
+async def test_an_engine_that_hung_while_idle_shows_no_work_of_its_own(engine, watch):
+    watched = await watch(engine.url, hang_s=HANG_S)
+    engine.pause()
+    watched.backend.sent(ticket(), "body")
+    await watched.until(lambda: watched.status.state is State.HUNG)
+
+
+async def outlast_hang_s(watched, each_look=lambda: None):
+    until_s = monotonic() + 2 * HANG_S
+    await watched.looks_until(lambda: each_look() or monotonic() > until_s)
+
+
+async def test_a_long_prefill_is_no_hang(engine, watch):
+    watched = await watch(engine.url, hang_s=HANG_S)
+    engine.pause()
+    watched.backend.sent(ticket(30_000), "body")
+    await outlast_hang_s(watched)
+    assert (watched.backend.up, probes(engine)) == (True, 0)
+
+
+async def test_streams_that_move_are_no_hang(engine, watch):
+    watched, stream = await watch(engine.url, hang_s=HANG_S), ticket()
+    engine.pause()
+    watched.backend.sent(stream, "body")
+    await outlast_hang_s(watched, lambda: setattr(stream, "events", stream.events + 1))
+    assert watched.backend.up
+
+
+async def test_an_unstreamed_answer_from_an_engine_without_readings_is_no_hang(serve, watch):
+    stub = await serve(servers.tgi())
+    stub.may_finish.clear()
+    watched = await watch(stub.url, pool_tokens=8000, hang_s=HANG_S)
+    watched.backend.sent(ticket(), "body")
+    await outlast_hang_s(watched)
+    assert (watched.backend.up, stub.bodies("/v1/completions")) == (True, [])
+
+
+async def test_an_unstreamed_answer_on_a_draining_server_is_no_hang(engine, watch):
+    watched = await watch(engine.url, hang_s=HANG_S)
+    await engine.stop()
+    watched.backend.sent(ticket(), "body")
+    await outlast_hang_s(watched)
+    assert (watched.status.state, watched.hung) == (State.DOWN, [])
+
+
+async def test_a_report_is_checked_without_waiting_for_the_next_scrape(engine, watch, monkeypatch):
+    monkeypatch.setattr(monitor, "BUSY_INTERVAL_S", 600)
+    monkeypatch.setattr(monitor, "IDLE_INTERVAL_S", 600)
+    watched = await watch(engine.url)
+    engine.crash()
+    watched.backend.report(Fault.BROKEN)
+    await watched.until(lambda: not watched.scheduler.opened)
+    assert watched.status.reason == "/health answered 503"
+
+
+async def test_a_backend_that_only_answers_503_is_left_until_it_serves(serve, watch):
+    stub = await serve(servers.vllm(page(3000)))
+    watched = await watch(stub.url)
+    working, stub.pages["/v1/completions"] = stub.pages["/v1/completions"], 503
+    for _ in range(3):
+        watched.backend.report(Fault.UNAVAILABLE)
+    await watched.looks_until(lambda: len(stub.bodies("/v1/completions")) >= 3)
+    assert (watched.backend.up, watched.status.reason) == (False, "it answers requests with 503")
+    stub.pages["/v1/completions"] = working
+    await watched.until(lambda: watched.backend.up)
+
+
+async def test_a_crash_holds_back_its_killer_and_not_a_stream(engine, watch):
+    watched = await watch(engine.url)
+    killer, stream = ticket(4000, prompt_logprobs=0), ticket(9000, prompt_logprobs=0)
+    stream.events = 50
+    engine.crash()
+    for each, fingerprint in (killer, "killer"), (stream, "stream"):
+        watched.backend.sent(each, fingerprint)
+        watched.backend.ended(each, Outcome.FAILED)
+    watched.backend.report(Fault.ENGINE_ERROR)
+    await watched.until(lambda: not watched.backend.up)
+    await engine.restart()
+    await watched.until(lambda: watched.backend.up)
+    assert "4000 prompt tokens" in watched.fleet.held_back(killer, "killer").message
+    assert watched.fleet.held_back(killer, "killer").retry_after_s > 800
+    assert watched.fleet.quarantined() == 1
+
+
+async def test_models_are_the_union(start_engine, watch):
+    engines = [
+        await start_engine(model="a", adapters=["a-sql"]),
+        await start_engine(model="a"),
+        await start_engine(model="b"),
+    ]
+    watched = await watch(*(engine.url for engine in engines))
+    assert [card["id"] for card in watched.fleet.model_cards()] == ["a", "a-sql", "b"]
+    assert [backend.name for backend in watched.fleet.serving("a")] == [engines[0].url, engines[1].url]
+
+
+async def test_an_adapter_loaded_later_is_found(serve, watch):
+    stub = await serve(servers.vllm(page(3000)))
+    watched = await watch(stub.url)
+    stub.pages["/v1/models"]["data"].append({"id": "sql", "parent": servers.MODEL})
+    await watched.fleet.refresh_models()
+    assert "sql" in watched.scheduler.opened[PoolId(stub.url)].models
+
+
+async def test_a_reload_adds_changes_and_removes(start_engine, watch):
+    old, kept, new = [await start_engine() for _ in range(3)]
+    watched, last = await watch(old.url, kept.url), ticket()
+    leaving = watched.fleet.backends[old.url]
+    leaving.sent(last, "body")
+    backends = [BackendSettings(kept.url, engine=EngineSettings(max_num_seqs=7)), BackendSettings(new.url)]
+    await watched.fleet.configure(backends, EngineSettings(max_num_seqs=9))
+    opened = watched.scheduler.opened
+    assert set(opened) == {PoolId(kept.url)}
+    await watched.until(lambda: [pool.max_sequences for pool in opened.values()] == [7, 9])
+    assert watched.fleet.backends[old.url].status().state is State.REMOVED
+    leaving.ended(last, Outcome.COMPLETED)
+    await watched.until(lambda: old.url not in watched.fleet.backends)
+
+
+async def test_a_backend_can_be_put_back_while_it_drains(engine, start_engine, watch):
+    watched = await watch(engine.url)
+    watched.backend.sent(ticket(), "body")
+    await watched.fleet.configure([BackendSettings((await start_engine()).url)], EngineSettings())
+    await watched.fleet.configure([BackendSettings(engine.url)], EngineSettings())
+    await watched.until(lambda: set(watched.scheduler.opened) == {PoolId(engine.url)})
+
+
+async def test_a_reload_with_a_bad_ca_file_changes_nothing(engine, watch):
+    watched = await watch(engine.url)
+    with pytest.raises(ValueError, match="ca_file"):
+        await watched.fleet.configure(
+            [BackendSettings("https://127.0.0.1:1", ca_file="/absent")], EngineSettings()
+        )
+    assert (list(watched.fleet.backends), watched.backend.up) == ([engine.url], True)
+
+
+async def test_keyed_vllm_serves_without_a_key_of_the_gates(start_engine, watch):
+    engines = [await start_engine(api_key="right", adapters=[name]) for name in ("sql", "law")]
+    watched = await watch(*(engine.url for engine in engines))
+    assert (watched.backend.wants_key, watched.backend.facts.models) == (True, {"simulated"})
+    assert watched.backend.facts.pools[0].context_tokens == 32_768
+    assert not await watched.backend.accepts("Bearer wrong")
+    assert await watched.backend.accepts("Bearer right")
+    assert {card["id"] for card in watched.fleet.model_cards()} == {"simulated", "sql", "law"}
+
+
+async def test_keyed_sglang_is_measured_with_the_first_good_key(serve, watch):
+    watched = await watch((await serve(servers.sglang("right"))).url, wait=False)
+    await watched.until(lambda: watched.status.state is State.NEEDS_KEY)
+    assert watched.fleet.ready
+    assert await watched.backend.accepts("Bearer right")
+    assert (watched.backend.up, watched.status.kind) == (True, "sglang")
+
+
+@pytest.mark.parametrize("key", ["hunter2", "hunter2-but-wrong"])
+async def test_the_key_is_never_shown(serve, watch, caplog, key):
+    caplog.set_level(logging.DEBUG, "kvgate")
+    stub = await serve(servers.sglang("hunter2"))
+    settings = BackendSettings(stub.url, api_key=key)
+    watched = await watch(settings, wait=False)
+    await watched.until(lambda: watched.fleet.ready)
+    assert watched.backend.up == (key == "hunter2")
+    stub.pages["/server_info"] = json.dumps({"max_total_num_tokens": "hunter2"})
+    watched.backend.report(Fault.REFUSED)
+    await watched.backend.monitor.refresh()
+    assert not watched.backend.up
+    assert "hunter2" not in f"{caplog.text}{watched.status}{settings!r}{watched.backend.facts}"
+
+
+async def test_closing_leaves_no_task(engine, watch):
+    watched = await watch(engine.url)
+    await watched.fleet.__aexit__()
+    assert not [task for task in asyncio.all_tasks() if "kvgate/backends" in repr(task)]

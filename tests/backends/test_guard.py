@@ -1,0 +1,128 @@
+"""From a GPU's free memory to the verdict on a request."""
+
+import json
+from time import monotonic
+
+import pytest
+
+from kvgate.backends.settings import BackendSettings, EngineSettings
+from kvgate.gpu.dcgm import DcgmSource
+from kvgate.gpu.nvml import NvmlSource
+from kvgate_policies.price import Price, Prompt
+from kvgate_policies.scratch import ScratchBudget
+from kvgate_policies.ticket import Outcome, Ticket
+from tests.backends import servers
+from tests.gpu.driver import DRIVER_NOT_LOADED, GB, Driver, Gpu
+
+OLDER_RUNNER = {"max_num_batched_tokens": 2048, "vocab_size": 152_064, "logit_rows": 2048, "logit_bytes": 6}
+TIGHT = 1_700_000_000
+
+
+@pytest.fixture(autouse=True)
+def driver(monkeypatch):
+    monkeypatch.setattr(NvmlSource, "interval_s", 0.01)
+    monkeypatch.setattr(DcgmSource, "interval_s", 0.01)
+    return Driver().install(monkeypatch)
+
+
+def limits(watched):
+    (only,) = watched.scheduler.limits.values()
+    return only
+
+
+def refusal(watched, tokens=4000, prompt_logprobs=0):
+    budget = ScratchBudget()
+    budget.limits = limits(watched)
+    return budget.refusal(Price([Prompt(tokens)], prompt_logprobs=prompt_logprobs))
+
+
+@pytest.mark.parametrize(
+    ("free", "admitted"),
+    [
+        pytest.param([TIGHT] * 4, False, id="tp4"),
+        pytest.param([TIGHT] * 8, False, id="tp8"),
+        pytest.param([19 * GB] * 4, True, id="tp4-roomy"),
+        pytest.param([19 * GB] * 8, True, id="tp8-roomy"),
+        pytest.param([19 * GB] * 5 + [TIGHT] + [19 * GB] * 2, False, id="one-of-eight-short"),
+    ],
+)
+async def test_a_logits_tensor_must_fit_on_every_gpu(driver, engine, watch, free, admitted):
+    driver.gpus = [Gpu(f"GPU-{index}", each) for index, each in enumerate(free)]
+    watched = await watch(engine.url, gpus=tuple(gpu.uuid for gpu in driver.gpus), **OLDER_RUNNER)
+    await watched.until(lambda: limits(watched).headroom_bytes)
+    assert (refusal(watched) is None) == admitted
+    assert admitted or "1.87 GB" in refusal(watched).message
+    assert refusal(watched, 1200) is None
+    assert [gpu.free_bytes for gpu in watched.status.scratch.gpus] == free
+
+
+async def test_kept_scratch_is_headroom_and_a_strangers_memory_is_not(driver, engine, watch):
+    driver.gpus = [gpu := Gpu("GPU-a", TIGHT)]
+    watched = await watch(engine.url, **OLDER_RUNNER)
+    await watched.until(lambda: limits(watched).headroom_bytes)
+    spike = Ticket("simulated", "completions", Price([Prompt(1200)], prompt_logprobs=0), monotonic())
+    watched.backend.sent(spike, "body")
+    gpu.free -= limits(watched).spike_bytes(spike.price)
+    watched.backend.ended(spike, Outcome.COMPLETED)
+    await watched.looks_until(lambda: watched.status.scratch.gpus[0].free_bytes == gpu.free)
+    assert (limits(watched).headroom_bytes, refusal(watched, 1200)) == (TIGHT, None)
+    gpu.free -= GB // 2
+    await watched.until(lambda: refusal(watched, 1200))
+    assert limits(watched).headroom_bytes == TIGHT - GB // 2
+
+
+async def test_unknown_headroom_is_said_at_start_and_in_status(driver, engine, watch, caplog):
+    driver.init_status = DRIVER_NOT_LOADED
+    watched = await watch(engine.url, **OLDER_RUNNER)
+    await watched.looks_until(lambda: "driver" in watched.status.scratch.source)
+    scratch = watched.status.scratch
+    assert (scratch.headroom_bytes, refusal(watched)) == (None, None)
+    for text in scratch.unguarded, caplog.text:
+        assert "prompt logprobs are unguarded" in text
+        assert "engine.scratch_bytes" in text
+
+
+async def test_a_dcgm_exporter_is_followed_until_it_fails(serve, engine, watch):
+    exporter = await serve(servers.Stub({"/metrics": 'DCGM_FI_DEV_FB_FREE{UUID="GPU-a"} 1000\n'}))
+    watched = await watch(engine.url, dcgm_url=f"{exporter.url}/metrics", **OLDER_RUNNER)
+    await watched.until(lambda: limits(watched).headroom_bytes == 1000 << 20)
+    assert (watched.status.scratch.source, watched.status.scratch.unguarded) == ("DCGM", None)
+    exporter.pages["/metrics"] = 500
+    await watched.until(lambda: limits(watched).headroom_bytes is None)
+    assert "engine.dcgm_url: /metrics answered 500" in watched.status.scratch.unguarded
+
+
+@pytest.fixture
+def model_folder(tmp_path):
+    (tmp_path / "config.json").write_text(
+        json.dumps({"text_config": {"vocab_size": 151_936, "hidden_size": 8192}})
+    )
+    return str(tmp_path)
+
+
+async def test_the_vocabulary_comes_from_the_config_of_the_engines_model(serve, watch, model_folder):
+    watched = await watch((await serve(servers.sglang(model_path=model_folder))).url, scratch_bytes=TIGHT)
+    await watched.until(lambda: limits(watched).vocab_size == 151_936)
+    assert "--mem-fraction-static" in refusal(watched).message
+    assert refusal(watched, 30_000, prompt_logprobs=None) is None
+
+
+async def test_without_chunking_a_long_prompt_is_priced(engine, watch, model_folder):
+    watched = await watch(engine.url, scratch_bytes=TIGHT, model_config=model_folder, chunked_prefill=False)
+    await watched.until(lambda: limits(watched).vocab_size)
+    assert "chunked prefill" in refusal(watched, 30_000, prompt_logprobs=None).message
+
+
+async def test_a_config_that_cannot_be_read_is_said(engine, watch, tmp_path):
+    watched = await watch(engine.url, scratch_bytes=TIGHT, model_config=str(tmp_path / "absent.json"))
+    await watched.looks_until(lambda: "absent.json" in watched.status.scratch.unguarded)
+    assert "engine.vocab_size" in watched.status.scratch.unguarded
+
+
+async def test_a_reload_changes_the_limits(engine, watch):
+    watched = await watch(engine.url, scratch_bytes=TIGHT, **OLDER_RUNNER)
+    assert refusal(watched)
+    await watched.fleet.configure(
+        [BackendSettings(engine.url)], EngineSettings(scratch_bytes=19 * GB, **OLDER_RUNNER)
+    )
+    await watched.until(lambda: refusal(watched) is None)
