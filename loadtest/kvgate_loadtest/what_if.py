@@ -9,9 +9,8 @@ from kvgate_loadtest.engine.card import Card
 from kvgate_loadtest.experiment import Contender
 from kvgate_loadtest.simulation.direct import Direct
 from kvgate_loadtest.simulation.driver import simulate
-from kvgate_loadtest.simulation.gate import Gate
+from kvgate_loadtest.simulation.gate import Gate, scratch_of
 from kvgate_loadtest.workloads.capacity import Capacity
-from kvgate_policies.scratch import Logits, ScratchLimits
 from kvgate_policies.settings import Policy, Settings
 
 BASELINES = ("bare", "limits", "cap")
@@ -41,7 +40,7 @@ def contender(name: str, card: Card, settings: Settings, cap: int | None = None,
             capped = partial(play, front=partial(Direct, cap=cap))
             return Contender("cap", capped, f"a proxy that refuses requests past {cap} in flight")
     settings = structs.replace(settings, policy=Policy(name))
-    gate = partial(Gate, settings=settings, seed=seed, scratch=_scratch_of(card))
+    gate = partial(Gate, settings=settings, seed=seed, scratch=scratch_of(card))
     return Contender(name, partial(play, front=gate), "kvgate, with that policy")
 
 
@@ -53,14 +52,4 @@ def _with_limits(card: Card, requests: int) -> Card:
         max_queued_tokens=round(_QUEUED_PREFILL_S / card.prefill_token_s),
         long_prefill_tokens=card.step_tokens // 8,
         watermark=0.05,
-    )
-
-
-def _scratch_of(card: Card) -> ScratchLimits:
-    """What a live gate reads from the GPU, or is told by `engine.scratch_bytes` and its kin."""
-    return ScratchLimits(
-        headroom_bytes=int(card.scratch_bytes),
-        vocab_size=card.vocab_size,
-        logits=Logits(card.logit_rows, card.logit_bytes),
-        step_tokens=card.step_tokens,
     )

@@ -53,6 +53,13 @@ def test_simulate_gives_every_contender_the_same_load_and_the_gate_beats_bare():
     assert runs[-1]["goodput"] > runs[0]["goodput"] + 0.2
 
 
+def test_prompt_logprobs_crash_the_bare_engine_and_not_the_gated_one():
+    command = "simulate logprobs --vocab-size 152064 --duration 60 --policy bare --policy forecast --json"
+    bare, gated = json_of(kvgate(command))["runs"]
+    assert bare["errors"]
+    assert (gated["errors"], gated["refusals"]["exceeds_scratch_memory"]) == ({}, 2)
+
+
 def test_only_a_threshold_that_was_asked_for_fails_the_command():
     command = "simulate overload --duration 40 --policy bare"
     assert [

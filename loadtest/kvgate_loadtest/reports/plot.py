@@ -42,7 +42,9 @@ def timelines(experiment: Experiment) -> Figure:
         for trial, (kv, queue, first_token, stall) in zip(trials, grid.T, strict=True):
             run = trial.run
             step = f" at {trial.scale:g}x" if experiment.ramp else ""
-            kv.set_title(f"{run.label}{step}: {run.all.goodput:.0%} good", fontweight="bold")
+            kv.set_title(
+                f"{run.label}{step}\n{run.all.goodput:.0%} good, score {run.all.score:.2f}", fontweight="bold"
+            )
             _draw_engine(kv, queue, run)
             _draw_requests(first_token, stall, run)
             stall.set_xlabel("Time, s")
@@ -53,7 +55,6 @@ def timelines(experiment: Experiment) -> Figure:
         for axes in grid[1::2, 0]:
             axes.set_ylim(0, max(1, axes.get_ylim()[1]))
         figure.align_ylabels()
-        figure.suptitle(title(experiment), color=_GREY, wrap=True)
         keys = [
             Line2D([], [], color=color, marker=mark, ls="", label=fate)
             for fate, (color, mark) in _FATES.items()
@@ -79,12 +80,13 @@ def ramp(experiment: Experiment) -> Figure:
         for axes, name in ((goodput, "Goodput"), (kv, "KV peak")):
             axes.set(ylabel=name, xlabel="Requests a second" if by_rate else "Mean prompt, tokens")
             _as_share(axes)
-        figure.suptitle(title(experiment), color=_GREY, wrap=True)
     return figure
 
 
 def save_main_plot(experiment: Experiment, path: Path) -> None:
-    _save(ramp(experiment) if experiment.ramp else timelines(experiment), path, path.suffix[1:].lower())
+    figure = ramp(experiment) if experiment.ramp else timelines(experiment)
+    figure.suptitle(title(experiment), color=_GREY, parse_math=False)
+    _save(figure, path, path.suffix[1:].lower())
 
 
 def svg(figure: Figure) -> str:

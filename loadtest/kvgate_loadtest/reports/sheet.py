@@ -82,7 +82,7 @@ def method(experiment: Experiment) -> Iterator[str]:
 
 def warnings(experiment: Experiment) -> Iterator[str]:
     for cause, rows in experiment.trials[-1].survey.skipped.items():
-        yield f"Left out {rows:,} rows {cause}."
+        yield f"Rows {cause}, left out: {rows:,}."
     yield from experiment.warnings
     for trial in experiment.trials:
         step = f" at {trial.scale:g}x" if experiment.ramp else ""
@@ -161,16 +161,16 @@ def _gpu_peak(run: Run) -> str:
 
 def _ramp_sheet(experiment: Experiment) -> Sheet:
     columns: dict[str, Callable[[Trial], str]] = {
-        "": lambda trial: f"{trial.run.label} {trial.scale:g}x",
+        "Step": lambda trial: f"{trial.run.label} {trial.scale:g}x",
         "Req/s": lambda trial: f"{trial.survey.rate:.3g}",
-        "Mean prompt": lambda trial: f"{trial.survey.mean_prompt_tokens:,}",
+        "Mean\nprompt": lambda trial: f"{trial.survey.mean_prompt_tokens:,}",
         "Goodput": lambda trial: f"{trial.run.all.goodput:.1%}",
-        "First token p50/p99, s": lambda trial: _spread(trial.run.all.first_token_s.items, 1, 2),
-        "Preemptions": lambda trial: _preemptions(trial.run),
-        "KV peak": lambda trial: _kv_peak(trial.run),
+        "First token\np50/p99, s": lambda trial: _spread(trial.run.all.first_token_s.items, 1, 2),
+        "Preempted": lambda trial: _preemptions(trial.run),
+        "KV\npeak": lambda trial: _kv_peak(trial.run),
     }
     if any(trial.run.gpu_peak_bytes for trial in experiment.trials):
-        columns["GPU peak"] = lambda trial: _gpu_peak(trial.run)
+        columns["GPU\npeak"] = lambda trial: _gpu_peak(trial.run)
     sections = [
         [[cell(trial) for cell in columns.values()] for trial in experiment.trials_of(label)]
         for label in experiment.labels()

@@ -38,7 +38,7 @@ def show_results(console: Console, experiment: Experiment) -> None:
     table = Table(box=box.HORIZONTALS, pad_edge=False, collapse_padding=True)
     for index, heading in enumerate(headings):
         table.add_column(
-            Text(heading), justify="right" if index else "left", overflow="fold", no_wrap=not index
+            Text(heading), justify="right" if index else "left", overflow="fold", no_wrap=index > 0
         )
     for rows in sections:
         for row in rows:

@@ -9,7 +9,7 @@ from functools import partial
 import click
 from rich.console import Console
 
-from kvgate.backends.settings import BackendSettings
+from kvgate.backends.settings import BackendSettings, EngineSettings
 from kvgate.config.schema import Config
 from kvgate.server.gate import Gate
 from kvgate.server.settings import ServerSettings
@@ -52,7 +52,7 @@ def demo(watch: bool) -> None:
         return
     experiment = Experiment(
         "A burst of long prompts",
-        f"a simulated engine (no GPU), at {_SPEED} times its card's speed",
+        f"a simulated engine (no GPU, {_SPEED}x speed)",
         Load("burst", _CAPACITY, Shape(duration_s=_ARRIVALS_S)),
         _SLO,
         AnswerLength.STOP_AFTER,
@@ -92,6 +92,7 @@ async def _gated_engine() -> AsyncIterator[tuple[Gate, EngineServer]]:
         config = Config(
             slo=_SLO,
             backends=(BackendSettings(engine.url),),
+            engine=EngineSettings(scratch_bytes=int(_CARD.scratch_bytes), vocab_size=_CARD.vocab_size),
             server=ServerSettings(port=0),
             log=LogSettings(requests=False),
         )

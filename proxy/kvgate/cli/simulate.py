@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from kvgate.cli.experiment import COUNT, EPILOG, Options, shared_options, user_errors
+from kvgate.cli.experiment import COUNT, EPILOG, POSITIVE, Options, shared_options, user_errors
 from kvgate_loadtest.engine.card import PRESETS, Card
 from kvgate_loadtest.errors import LoadError
 from kvgate_loadtest.live.client import AnswerLength
@@ -28,6 +28,8 @@ _RAMP_STEP_S = 300.0
 @click.option("--model", help="With --gpu: plan the card for this hub id, folder or config.json.")
 @click.option("--gpu", help="A GPU that `kvgate plan` knows.")
 @click.option("--tp", type=COUNT, default=1, help="Tensor-parallel size, with --model.")
+@click.option("--vocab-size", type=COUNT, help="The vocabulary, which sizes prompt logprobs' scratch memory.")
+@click.option("--scratch-bytes", type=POSITIVE, help="Free memory outside the pool. [default: 1.7e9]")
 @shared_options
 def simulate(
     policies: tuple[str, ...],
@@ -36,6 +38,8 @@ def simulate(
     model: str | None,
     gpu: str | None,
     tp: int,
+    vocab_size: int | None,
+    scratch_bytes: float | None,
     **shared: Any,
 ) -> None:
     """Play a workload against the simulated engine, with no server and faster than real time."""
@@ -48,7 +52,11 @@ def simulate(
             card, name = _planned(model, gpu, tp, options.context_tokens), f"{tp} x {gpu}"
         else:
             card, name = PRESETS[preset or "default"], f"{preset or 'default'} card"
-        card = _overridden(card, options)
+        card = replace(
+            _overridden(card, options),
+            vocab_size=vocab_size or card.vocab_size,
+            scratch_bytes=scratch_bytes or card.scratch_bytes,
+        )
         measured_on = f"the simulated engine ({name}), in virtual time"
         experiment = options.experiment(source, capacity_of(card), measured_on, _RAMP_STEP_S)
         experiment.answer_length = AnswerLength.STOP_AFTER
