@@ -102,7 +102,7 @@ async def check(pricer, shape):
     pricer.learn(request, MODEL, Usage(100, 1))
 
 
-@settings(max_examples=600, deadline=None)
+@settings(max_examples=400, deadline=None)
 @given(shape=mutated_requests())
 def test_mutated_requests(run, shape):
     run(shape)

@@ -77,6 +77,7 @@ async def test_answers(price, shape, limit, floor, copies):
         ((CHAT + "/batch", {"messages": [[HELLO], [HELLO, HELLO]]}), [13, 26]),
         ((EMBEDDINGS, {"input": ["a", "bb"]}), [1, 2]),
         ((EMBEDDINGS, {"messages": [HELLO, HELLO]}), [26]),
+        ((EMBEDDINGS, {"input": "a", "messages": [HELLO]}), [1, 13]),
         ((EMBEDDINGS, {"input": [[HELLO], [HELLO]]}), [13, 13]),
         (("/v1/rerank", {"query": "qq", "documents": ["a", "bbb"]}), [11, 13]),
         (("/v1/score", {"data_1": ["a", "bb"], "data_2": ["c", "dd"]}), [10, 12]),

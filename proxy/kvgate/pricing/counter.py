@@ -9,7 +9,7 @@ import logging
 import re
 import threading
 from array import array
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -34,6 +34,7 @@ AGREEMENTS_NEEDED = 3
 CHECK_EVERY = 500
 _DISTRUST_REQUESTS = 200
 _MAX_KINDS = 1024
+_MAX_LASTING_CHECKS = 4
 # Hardly any text is this sparse, so a longer one is over the context and not worth a count here.
 _MOST_BYTES_PER_TOKEN = 12
 _THREAD_REPLY_BYTES = 2 << 20
@@ -91,10 +92,32 @@ class _Record:
         return True
 
 
+class Checks:
+    """Lets a few comparisons outlive their requests, or quick requests would never earn any trust."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Count | None]] = set()
+
+    async def run(self, check: Coroutine[None, None, Count | None]) -> Count | None:
+        if len(self._tasks) >= _MAX_LASTING_CHECKS:
+            return await check
+        task = asyncio.create_task(check)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return await asyncio.shield(task)
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+
 class Counter:
     """Counts for one model."""
 
-    def __init__(self, model: str, context_tokens: int, loader: Loader | None, threads: Executor) -> None:
+    def __init__(
+        self, model: str, context_tokens: int, loader: Loader | None, threads: Executor, checks: Checks
+    ) -> None:
+        self._checks = checks
         self.loader = loader
         self._model_field = b'{"model":%b,' % encode(model)
         self._context_tokens = context_tokens
@@ -115,7 +138,8 @@ class Counter:
         local = self._local
         if local is None or not isinstance(source.query, dict):
             return None
-        record = self._records.get(_kind(source.query))
+        examined = _examine(source.query)
+        record = examined and self._records.get(examined[1])
         ids = local.ids(source.query) if record and record.spend_trust() else None
         return Count(len(ids), ids, sure=True) if ids is not None and self._is_plain(ids) else None
 
@@ -127,10 +151,11 @@ class Counter:
             ids, record = await self._count_here(query, source.most_tokens)
             if ids is not None and record and self._is_plain(ids) and record.spend_trust():
                 return Count(len(ids), ids, sure=True)
-            count = await self._ask(query, source.most_tokens, tokenize)
+            if ids is not None and record:
+                count = await self._checks.run(self._check(query, source.most_tokens, ids, record, tokenize))
+            else:
+                count = await self._ask(query, source.most_tokens, tokenize)
             if count is not None:
-                if record and ids is not None and count.ids is not None:
-                    await self._compare(record, ids == count.ids, tokenize)
                 return count
             if ids is not None:
                 return Count(len(ids), ids)
@@ -157,6 +182,14 @@ class Counter:
             record.agreements += 1
             return None, None
         return await self._run(size <= local.inline_bytes, local.ids, query), record
+
+    async def _check(
+        self, query: Query | bytes, size: int, ids: TokenIds, record: _Record, tokenize: Tokenize | None
+    ) -> Count | None:
+        count = await self._ask(query, size, tokenize)
+        if count is not None and count.ids is not None:
+            await self._compare(record, ids == count.ids, tokenize)
+        return count
 
     async def _compare(self, record: _Record, agreed: bool, tokenize: Tokenize | None) -> None:
         if record.agreements == 0:

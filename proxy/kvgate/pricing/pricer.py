@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
 from typing import NamedTuple, TypeVar
 
-from kvgate.pricing.counter import Count, Counter, Loader, Tokenize
+from kvgate.pricing.counter import Checks, Count, Counter, Loader, Tokenize
 from kvgate.pricing.reader import read_model, read_request
 from kvgate.pricing.recent import Recent
 from kvgate.pricing.request import Request, Source
@@ -43,6 +43,7 @@ class Pricer:
     def __init__(self, settings: PricingSettings) -> None:
         self._settings = settings
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="kvgate-pricing")
+        self._checks = Checks()
         self._models: Recent[Model, _Learned] = Recent(_MAX_MODELS)
         self._loaders: Recent[str, Loader] = Recent(_MAX_TOKENIZERS)
         self._history_tokens: Recent[str, int] = Recent(_MAX_HISTORIES)
@@ -54,6 +55,7 @@ class Pricer:
             self._loaders = Recent(_MAX_TOKENIZERS)
 
     def close(self) -> None:
+        self._checks.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def prepare(self, model: Model) -> Loader | None:
@@ -119,7 +121,7 @@ class Pricer:
     def _learned(self, model: Model) -> _Learned:
         if learned := self._models.get(model):
             return learned
-        counter = Counter(model.name, model.context_tokens, self._loader(model), self._threads)
+        counter = Counter(model.name, model.context_tokens, self._loader(model), self._threads, self._checks)
         return self._models.put(model, _Learned(counter, Tariff(model)))
 
     def _loader(self, model: Model) -> Loader | None:

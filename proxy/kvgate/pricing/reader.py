@@ -87,7 +87,7 @@ class _Reader:
 
     def completions(self) -> None:
         fields, request = self.fields, self.request
-        self._sampling(fields, default_limit=16)
+        self._sampling(default_limit=16)
         self._logprobs(as_int(fields.get("logprobs")), as_int(fields.get("logprobs")))
         self._truncation()
         request.sources = self._prompts(fields.get("prompt"))
@@ -136,18 +136,20 @@ class _Reader:
     def embeddings(self) -> None:
         fields, request = self.fields, self.request
         self._pooling()
-        given = fields.get("input") or fields.get("messages")
-        first = given[0] if isinstance(given, list) and given else None
         options = template_options(fields, generates=False)
-        if isinstance(first, dict):
-            self._conversations([given], options)
-        elif isinstance(first, list) and first and isinstance(first[0], dict):
-            self._conversations(self._listed(given), options)
-        else:
-            request.sources = self._prompts(given)
-            # The other formats are raw tensors, with no JSON to merge.
-            if fields.get("encoding_format", "float") in ("float", "base64") and "messages" not in fields:
-                self._allow_split("input")
+        # Given both, the engine picks one, and so both are priced.
+        for given in (fields.get("input"), fields.get("messages")):
+            first = given[0] if isinstance(given, list) and given else None
+            if isinstance(first, dict):
+                self._conversations([given], options)
+            elif isinstance(first, list) and first and isinstance(first[0], dict):
+                self._conversations(self._listed(given), options)
+            else:
+                request.sources += self._prompts(given)
+        # The other formats are raw tensors, with no JSON to merge.
+        in_json = fields.get("encoding_format", "float") in ("float", "base64")
+        if in_json and "messages" not in fields and not any(each.templated for each in request.sources):
+            self._allow_split("input")
 
     def score(self) -> None:
         pairs = [names for names in _PAIR_FIELDS if all(name in self.fields for name in names)]
@@ -204,8 +206,8 @@ class _Reader:
             )
             raise GateError(400, "fan_out_too_large", message, {"requested": amount, "limit": most})
 
-    def _sampling(self, fields: Fields, default_limit: int | None) -> None:
-        request = self.request
+    def _sampling(self, default_limit: int | None) -> None:
+        fields, request = self.fields, self.request
         request.streamed = as_bool(fields.get("stream"))
         request.copies = self._copies(as_int(fields.get("n")) or 1)
         request.answer_limit = _answer_limit(fields.get("max_tokens"), default_limit)
@@ -214,7 +216,7 @@ class _Reader:
 
     def _chat_sampling(self) -> None:
         fields, request = self.fields, self.request
-        self._sampling(fields, default_limit=None)
+        self._sampling(default_limit=None)
         request.answer_limit = _answer_limit(fields.get("max_completion_tokens"), request.answer_limit)
         alternatives = as_int(fields.get("top_logprobs")) or 0
         self._logprobs(alternatives if as_bool(fields.get("logprobs")) else None, if_echoed=alternatives)

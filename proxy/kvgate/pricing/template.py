@@ -4,6 +4,7 @@ Nothing here is trusted to be right: the counter compares each kind of request w
 """
 
 import json
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
@@ -17,6 +18,8 @@ from kvgate.pricing.chat import TEXT_FIELD_BY_TYPE, Message
 from kvgate.pricing.request import Query
 
 _CUT_MARK = "KVGATE_CUT_HERE"
+# Transformers adds this tag to mark the assistant's words for training. It renders its body as is.
+_TRAINING_TAG = re.compile(r"(\{%-?\s*)(end)?generation\b(?=\s*-?%\})")
 
 
 class ChatTemplate:
@@ -26,7 +29,7 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals |= {"raise_exception": _raise, "strftime_now": _now, **special_tokens}
-        self._template = environment.from_string(text)
+        self._template = environment.from_string(_TRAINING_TAG.sub(_as_condition, text))
         self._knows_developer = "'developer'" in text or '"developer"' in text
         self._takes_parts = self._renders_parts()
 
@@ -83,6 +86,10 @@ class ChatTemplate:
         if given.get("name") is not None:
             message["name"] = given["name"]
         return message
+
+
+def _as_condition(tag: re.Match[str]) -> str:
+    return tag[1] + ("endif" if tag[2] else "if true")
 
 
 def _text_of(part: Any) -> Any:
