@@ -40,13 +40,16 @@ OLDER_VLLM_LOGITS = Logits(rows=None, bytes_each=10)  # 16-bit logits, an fp32 s
 SGLANG_LOGITS = Logits(rows=2048, bytes_each=12)
 
 
-def vllm_logits(version: str | None) -> Logits:
-    """The runner of a vLLM version. One that cannot be read is taken for the hungrier."""
+def is_current_vllm(version: str | None) -> bool:
+    """Whether it is 0.35 or later. A version that cannot be read counts as older."""
     try:
-        release = tuple(int(part) for part in (version or "").split(".")[:2])
+        return tuple(int(part) for part in (version or "").split(".")[:2]) >= (0, 35)
     except ValueError:
-        return OLDER_VLLM_LOGITS
-    return VLLM_LOGITS if release >= (0, 35) else OLDER_VLLM_LOGITS
+        return False
+
+
+def vllm_logits(version: str | None) -> Logits:
+    return VLLM_LOGITS if is_current_vllm(version) else OLDER_VLLM_LOGITS
 
 
 class Demand(NamedTuple):

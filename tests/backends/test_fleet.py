@@ -16,6 +16,7 @@ from kvgate_policies.pool import PoolId, Reading
 from kvgate_policies.price import Price, Prompt
 from kvgate_policies.ticket import Outcome, Priority, Ticket
 from tests.backends import servers
+from tests.support.gate import eventually
 
 HANG_S = 0.3
 
@@ -131,6 +132,13 @@ async def test_broken_metrics_never_stop_admission(engine, watch, fault):
     watched.backend.report(Fault.REFUSED)
     assert not watched.scheduler.opened
     await watched.until(lambda: watched.scheduler.opened)
+
+
+async def test_forbidden_metrics_do_not_make_it_measure_without_end(serve, watch):
+    stub = await serve(servers.vllm(403))
+    await watch(stub.url, pool_tokens=64_000)
+    await eventually(lambda: len(stub.bodies("/metrics")) > 12)
+    assert len(stub.bodies("/version")) <= 2
 
 
 async def test_stale_metrics_are_neither_believed_nor_a_hang(start_engine, watch, occupy):

@@ -105,7 +105,9 @@ class Monitor:
 
     async def _rest(self) -> None:
         """In short naps, so that an idle backend which gets work is read soon after."""
-        for _ in range(round(IDLE_INTERVAL_S / BUSY_INTERVAL_S)):
+        # Each look at a backend that wants a key leaves a 401 in its log.
+        rest_s = _MODELS_INTERVAL_S if self._standing.state is State.NEEDS_KEY else IDLE_INTERVAL_S
+        for _ in range(round(rest_s / BUSY_INTERVAL_S)):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(BUSY_INTERVAL_S - _LEAST_INTERVAL_S):
                     await self._alarm.wait()
@@ -141,6 +143,7 @@ class Monitor:
             if monotonic() >= self._models_due_s:
                 await self._check_models(self.adapter)
         except SlowError:
+            self._must_prove = False  # a request that it queued is not one that it turned down
             if self._silent_checks >= _SILENT_CHECKS and self._pulse.still_s(monotonic()) > _LONGEST_PROBE_S:
                 raise
             return
@@ -190,8 +193,8 @@ class Monitor:
         except UnreachableError:
             raise
         except BackendError as error:
+            self._must_measure |= error.is_key_refusal and self.scrape_problem is None
             self._note_scrape_problem(str(error))
-            self._must_measure |= error.is_key_refusal and not self.lacks_key
             return
         if load is None:
             return
@@ -217,14 +220,15 @@ class Monitor:
         except BackendError as error:
             if self._restarted or isinstance(error, UnreachableError):
                 raise
-            self._must_measure = False
-            self._models_due_s = monotonic() + _MODELS_INTERVAL_S
             logger.warning("%s keeps its last measurements: %s", self._standing.name, error)
 
     async def _measure(self) -> None:
-        standing, engine = self._standing, self.engine
+        standing = self._standing
+        # First, so that a reload or a lent key that comes meanwhile is not lost.
+        self._must_measure = False
+        self._models_due_s = monotonic() + _MODELS_INTERVAL_S
         await self._find_key()
-        adapter = await adapter_for(self._control, engine)
+        adapter = await adapter_for(self._control, self.engine)
         await self._scrape(adapter)
         facts = await self._discover(adapter)
         self.adapter = adapter
@@ -234,9 +238,7 @@ class Monitor:
         if standing.state is State.REMOVED:
             return
         standing.open(facts, guard.limits, restarted=self._restarted)
-        self._must_measure = engine is not self.engine
         self._restarted = self._must_prove = False
-        self._models_due_s = monotonic() + _MODELS_INTERVAL_S
         self._pulse.vouch(monotonic())
         if self.load is not None and self.scrape_problem is None:
             standing.observe(self.load.readings)

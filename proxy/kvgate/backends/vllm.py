@@ -10,7 +10,7 @@ from kvgate.backends.control import BackendError
 from kvgate.backends.exposition import Exposition
 from kvgate.backends.settings import EngineKind
 from kvgate_policies.pool import Pool, Reading
-from kvgate_policies.scratch import VLLM_LOGITS, ScratchLimits, vllm_logits
+from kvgate_policies.scratch import ScratchLimits, is_current_vllm, vllm_logits
 from kvgate_policies.ticket import Priority
 
 _RUNNING = "vllm:num_requests_running"
@@ -83,7 +83,7 @@ class VllmAdapter(Adapter):
 
     def headers(self, facts: Facts, rank: int, priority: Priority) -> dict[str, str]:
         # Older versions answer 400 to a priority unless they schedule by it, which they do not reveal.
-        headers = {"X-Vllm-Priority": str(priority.value)} if _is_current(facts.version) else {}
+        headers = {"X-Vllm-Priority": str(priority.value)} if is_current_vllm(facts.version) else {}
         if len(facts.pools) > 1:
             headers["X-data-parallel-rank"] = str(rank)
         return headers
@@ -142,10 +142,6 @@ def _nonlinear_cost(
     needed, linear = round(blocks / concurrency), math.ceil(context / block_tokens)
     # The concurrency is the first engine's, and its peers' pools may differ from it by a little.
     return needed if needed and abs(needed - linear) > max(1, 0.02 * linear) else None
-
-
-def _is_current(version: str | None) -> bool:
-    return vllm_logits(version) is VLLM_LOGITS
 
 
 def _labelled_models(page: Exposition) -> frozenset[str]:
