@@ -47,7 +47,7 @@ class Appraiser:
         lease, pool, slo = quote(waiter, engine), engine.pool, engine.settings.slo
 
         answer = waiter.lengths.curve.mean(lease.answer_floor, lease.answer_limit)
-        blocks = lease.blocks(0.75 * answer) - engine.ledger.spans_held(lease) * lease.span_blocks
+        blocks = engine.ledger.fresh_blocks(lease, 0.75 * answer)
         share = min(max(blocks / pool.blocks, lease.sequences / (engine.sequence_limit or math.inf)), 1.0)
         decode_s = share * answer * engine.speed.step_s
         waiter.engine_s = waiter.prefill_s + decode_s

@@ -122,7 +122,7 @@ class Dispatch:
         while self.queue:
             front = self._front()
             ahead_s: dict[str, float] = {}
-            placed = [self._serve(waiter, is_elder, ahead_s) for waiter, is_elder in front]
+            placed = [self._serve(waiter, may_drain, ahead_s) for waiter, may_drain in front]
             if not any(placed) or len(self.queue) == placed.count(False):
                 return
 
@@ -145,16 +145,22 @@ class Dispatch:
             self._send(offer)
 
     def _front(self) -> list[tuple[Waiter, bool]]:
-        front = [(waiter, False) for _, waiter in self.queue.front()]
-        for elder in self.queue.elders(self.now_s):
-            if not self.rests.is_resting(elder.ticket, self.now_s):
-                front = [entry for entry in front if entry[0] is not elder]
-                betters = sum(waiter.ticket.priority < elder.ticket.priority for waiter, _ in front)
-                front.insert(betters, (elder, True))
-                break
+        """Who is next, and whether each may have room made for it.
+
+        A small request always may, as that is quick. A big one must be owed it: by its class or its
+        tenant's turn, or by having waited, which also takes it to the front of its class.
+        """
+        ranked = self.queue.front()
+        last = ranked[-1][0]
+        front = [(waiter, not waiter.is_big or standing.outranks(last)) for standing, waiter in ranked]
+        elders = self.queue.elders(self.now_s)
+        if elder := next((e for e in elders if not self.rests.is_resting(e.ticket, self.now_s)), None):
+            front = [entry for entry in front if entry[0] is not elder]
+            betters = sum(waiter.ticket.priority < elder.ticket.priority for waiter, _ in front)
+            front.insert(betters, (elder, True))
         return front
 
-    def _serve(self, waiter: Waiter, is_elder: bool, ahead_s: dict[str, float]) -> bool:
+    def _serve(self, waiter: Waiter, may_drain: bool, ahead_s: dict[str, float]) -> bool:
         """Return whether it has left the queue."""
         ticket = waiter.ticket
         engines = self.engines_for(ticket)
@@ -162,7 +168,7 @@ class Dispatch:
             ticket.waited_for = Wait.BACKEND
             return False
         if not all(self._round(engine).is_closed for engine in engines):
-            if self._try_offers(waiter, is_elder):
+            if self._try_offers(waiter, may_drain):
                 return True
         else:
             ticket.waited_for = self._round(engines[0]).closed_by
@@ -173,7 +179,7 @@ class Dispatch:
             ahead_s[ticket.model] = queued_s + _AHEAD_SHARE * waiter.prefill_s / len(engines)
         return False
 
-    def _try_offers(self, waiter: Waiter, is_elder: bool) -> bool:
+    def _try_offers(self, waiter: Waiter, may_drain: bool) -> bool:
         offers, reachable, warmest = self.offers(waiter), False, None
         waited_s = self.now_s - waiter.ticket.arrived_s
         for offer in offers:
@@ -186,7 +192,7 @@ class Dispatch:
             if wait is Wait.NONE:
                 self.queue.charge(waiter.ticket, waiter.tokens)
                 self.queue.remove(waiter)
-                if is_elder:
+                if may_drain and waiter.elder_s <= self.now_s:
                     self.rests.begin(waiter, self.now_s)
                 self._place(waiter, offer)
                 return True
@@ -203,7 +209,7 @@ class Dispatch:
             return True
         if not reachable:
             return self._give_up(waiter)
-        if is_elder or waiter.elder_s == float("inf") or _DRAIN_FOR_YOUNG:
+        if may_drain:
             any(offer.round.make_room(offer.lease, offer.start_by_s(waiter)) for offer in offers)
         return False
 
@@ -230,10 +236,11 @@ class Dispatch:
 
     def _burden_s(self, offer: Offer) -> float:
         engine = offer.round.engine
-        fullness = engine.ledger.prompt_blocks / engine.pool.blocks
+        fullness = (
+            engine.ledger.prompt_blocks + engine.ledger.fresh_blocks(offer.lease)
+        ) / engine.pool.blocks
         return offer.round.pace.backlog_s + offer.prefill_s + fullness * _FULL * offer.round.pace.slice_s
 
 
 _AHEAD_SHARE = 0.5
-_DRAIN_FOR_YOUNG = False
 _FULL = 1.0

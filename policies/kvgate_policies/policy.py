@@ -10,6 +10,7 @@ from kvgate_policies import pacing
 from kvgate_policies.books.engine import Engine
 from kvgate_policies.books.forecast import Claim, Outlook, Room
 from kvgate_policies.books.ledger import Lease
+from kvgate_policies.scratch import has_spike
 from kvgate_policies.settings import Policy
 from kvgate_policies.ticket import Priority, Wait
 
@@ -78,9 +79,11 @@ class Round:
         forecast = engine.forecast(self._now_s)
         room = forecast.room_for(self._blocked[1], self._capacity(lease), deviations(engine))
         expected = forecast.room_for(self._blocked[1], self._capacity(lease), 0)
-        if self._now_s + forecast.horizons[expected.horizon] * engine.speed.step_s > start_by_s:
+        if self._now_s + expected.steps * engine.speed.step_s > start_by_s:
             return False
-        self._aside = room
+        # A promise never moves later, or those who pass could put it off for ever.
+        lease.promised_step = min(lease.promised_step, engine.clock.steps + room.steps)
+        self._aside = Room(lease.promised_step - engine.clock.steps, room.blocks)
         return True
 
     def could_fit_by(self, lease: Lease, start_by_s: float) -> bool:
@@ -124,8 +127,7 @@ class Round:
 
     def _check_scratch(self, lease: Lease) -> Wait | None:
         price = lease.price
-        has_spike = price.prompt_logprobs is not None or price.media_items > 0
-        if (has_spike and self._spike_waits) or not self.engine.scratch.fits(price):
+        if (self._spike_waits and has_spike(price)) or not self.engine.scratch.fits(price):
             self._spike_waits = True  # or a stream of small spikes would starve a big one
             return Wait.SCRATCH
         return None

@@ -46,11 +46,19 @@ class Waiter:
     quotes: dict[PoolId, Lease] = field(default_factory=dict)
     serial: int = field(default_factory=_serials.__next__)
 
+    @property
+    def is_big(self) -> bool:
+        return self.elder_s < float("inf")
+
 
 class Standing(NamedTuple):
     priority: Priority
     rounds_ahead: int
     rank: float
+
+    def outranks(self, other: "Standing") -> bool:
+        """Whether it is ahead by right, and not only by size."""
+        return (self.priority, self.rounds_ahead) < (other.priority, other.rounds_ahead)
 
 
 _by_rank = attrgetter("rank", "serial")
@@ -147,7 +155,7 @@ class Queue:
             self._lines[key] = _Line(ticket.priority)
         self._lines[key].add(waiter)
         self._by_expiry.add(waiter)
-        if waiter.elder_s < float("inf"):
+        if waiter.is_big:
             self._big.add(waiter)
 
     def remove(self, waiter: Waiter) -> None:

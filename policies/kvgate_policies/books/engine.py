@@ -47,6 +47,12 @@ class Engine:
             linear_blocks = pool.blocks_for(pool.context_tokens)
             self.footprint = Footprint(linear_blocks, pool.full_context_blocks, pool.context_tokens)
         self.configure(self.settings)
+        leases = list(self.ledger.leases.values())
+        for lease in leases:
+            self.ledger.release(lease)
+        for lease in leases:  # in blocks that may be of another size
+            lease.quote(pool)
+            self.ledger.take(lease)
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
@@ -124,8 +130,11 @@ class Engine:
     def reprice(self, lease: Lease) -> None:
         freed = self._leave(lease)
         self.cache.free(freed, lease.span_blocks, 0)
-        lease.quote()
+        sequences = lease.sequences
+        lease.quote(self.pool)
         self._enter(lease)
+        if lease.stage is Stage.ANSWERING:
+            self.clock.sequences += lease.sequences - sequences
         if lease in self.pipeline:
             self.pipeline.resize(lease, self.work_left(lease))
         if lease.stage is not Stage.WARMING:

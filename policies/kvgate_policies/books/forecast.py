@@ -7,14 +7,13 @@ known this is the exact future peak of the Past-Future scheduler (ASPLOS 2025), 
 """
 
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from kvgate_policies.books.ledger import Lease, Ledger
-from kvgate_policies.learning.answers import Curve, Floats
+from kvgate_policies.learning.answers import Floats, survival
 from kvgate_policies.learning.footprint import Footprint
 from kvgate_policies.pool import Pool
 
@@ -32,9 +31,9 @@ class Claim(NamedTuple):
 
 
 class Room(NamedTuple):
-    """Blocks set aside from one horizon on, for a request that does not fit yet."""
+    """Blocks set aside from so many steps ahead, for a request that does not fit yet."""
 
-    horizon: int
+    steps: float
     blocks: float
 
 
@@ -96,14 +95,14 @@ class Forecast:
     def fits(self, claim: Claim, capacity: float, deviations: float, aside: Room | None = None) -> bool:
         level = self.level(deviations, claim)
         if aside:
-            level[aside.horizon :] += aside.blocks
+            level += aside.blocks * (self._ends > aside.steps)
         return bool(level[: claim.matters].max() <= capacity)
 
     def room_for(self, claim: Claim, capacity: float, deviations: float) -> Room:
-        """The first horizon from which there is room for the claim at its largest."""
+        """The point from which there is room for the claim at its largest."""
         blocks = min(float(_level(claim.moments, 0).max()), capacity)
         blocked = np.flatnonzero(self.level(deviations) + blocks > capacity + 0.5)
-        return Room(min(int(blocked[-1]) + 1, _HORIZONS - 1) if len(blocked) else 0, blocks)
+        return Room(float(self._ends[blocked[-1]]) if len(blocked) else 0.0, blocks)
 
     def outlook(self, deviations: float) -> Outlook:
         return Outlook(self.horizons.tolist(), np.minimum.accumulate(self.level(deviations)).tolist())
@@ -126,13 +125,9 @@ class Forecast:
             np.array(facts, dtype=float).reshape(-1, 8).T[:, :, None]
         )
         target = produced + self.horizons
-        alive = (target <= limit).astype(float)
-        rows: defaultdict[Curve, list[int]] = defaultdict(list)
-        for row, lease in enumerate(leases):
-            rows[lease.lengths.curve].append(row)
-        reached = np.maximum(produced, floor)
-        for curve, group in rows.items():
-            alive[group] *= curve.survival(reached[group], target[group])
+        possible = target <= limit
+        curves = [lease.lengths.curve for lease in leases]
+        alive = possible * survival(curves, np.maximum(produced, floor), target)
 
         answer = limit if self._strict else np.minimum(produced + self._ends, limit)
         blocks = fixed + sequences * np.ceil((tail + answer) / self._pool.block_tokens)
@@ -140,7 +135,7 @@ class Forecast:
             extra = self._footprint.extra_blocks(prompt + answer)
             blocks = blocks * self._footprint.linear_share + sequences * extra
         mean = alive * blocks
-        moments = [mean, mean * (blocks - mean) / sequences, (target <= limit) * blocks, alive * shares]
+        moments = [mean, mean * (blocks - mean) / sequences, possible * blocks, alive * shares]
         return np.stack(moments, axis=1), alive
 
 

@@ -27,9 +27,10 @@ class Lease:
 
     def __init__(self, ticket: Ticket, pool: Pool, lengths: LifeTable) -> None:
         self.ticket = ticket
-        self.pool = pool
         self.lengths = lengths
         self.stage = Stage.WARMING
+        self.promised_step = float("inf")
+        """While it is a quote, the step by which room is being made for it."""
         self.sent_tokens = 0
         """How much of the prompt its slices have covered."""
         self.first_step = 0.0
@@ -42,11 +43,12 @@ class Lease:
         self.sure_tokens = 0.0
         """A length that its answer will very likely reach."""
         self.shared_spans = 0
-        self.quote()
+        self.quote(pool)
 
-    def quote(self) -> None:
-        price, pool = self.ticket.price, self.pool
-        self.price = price
+    def quote(self, pool: Pool) -> None:
+        """Work out its blocks from the ticket's present price. No ledger may hold it meanwhile."""
+        self.pool = pool
+        self.price = price = self.ticket.price
         self.sequences = price.sequences
         self.prompt_tokens = price.longest_prompt_tokens
         self.shares = pool.prefix_caching and price.reads_cache
@@ -136,6 +138,10 @@ class Ledger:
     def spans_held(self, quote: Lease) -> int:
         """How many of a newcomer's spans are here already."""
         return len(self._holders.keys() & quote.spans.keys())
+
+    def fresh_blocks(self, quote: Lease, produced: float = 0) -> int:
+        """What a newcomer would add."""
+        return quote.blocks(produced) - self.spans_held(quote) * quote.span_blocks
 
     def reserved_blocks(self, steps: float) -> int:
         return self.span_blocks + sum(

@@ -8,6 +8,7 @@ answers turn long. Each table falls back on a broader one wherever it has seen l
 import math
 from bisect import bisect_right
 from collections import OrderedDict
+from collections.abc import Sequence
 from statistics import NormalDist
 
 import numpy as np
@@ -20,6 +21,7 @@ Floats = NDArray[np.float64]
 _EDGES = [0.0, *(2 ** (quarter / 4) for quarter in range(8, 89))]
 _EDGE_ARRAY = np.array(_EDGES)
 _BANDS = len(_EDGES) - 1
+_PLACES = np.minimum(np.arange(len(_EDGES)), _BANDS - 1e-6)
 
 _MEMORY_ANSWERS = 200
 """A table forgets over about this many answers, to follow a shift in workload."""
@@ -51,22 +53,28 @@ class Curve:
     def __init__(self, hazard: Floats, answers: float) -> None:
         self._answers = answers
         self.hazard = hazard
-        self._risk = np.concatenate([[0.0], -np.cumsum(np.log1p(-np.minimum(hazard, 0.999)))])
-        alive = np.exp(-self._risk)
+        self.risk = np.concatenate([[0.0], -np.cumsum(np.log1p(-np.minimum(hazard, 0.999)))])
+        """The cumulative hazard at each edge."""
+        alive = np.exp(-self.risk)
         self._area = np.cumsum(np.diff(_EDGE_ARRAY) * (alive[1:] + alive[:-1]) / 2).tolist()
-
-    def survival(self, reached: Floats, target: Floats) -> Floats:
-        """The chance that an answer which has `reached` so many tokens goes on to `target`."""
-        spent = np.interp(reached, _EDGE_ARRAY, self._risk)
-        return np.asarray(np.exp(np.minimum(spent - np.interp(target, _EDGE_ARRAY, self._risk), 0)))
 
     def mean(self, floor: int, limit: int) -> float:
         return float(min(max(self._area[_band(limit)], floor), limit))
 
     def at_least(self, risk: float) -> float:
         """A length that all but this share of answers reach, discounted while few have been seen."""
-        quantile = float(np.interp(-math.log1p(-risk), self._risk, _EDGE_ARRAY))
+        quantile = float(np.interp(-math.log1p(-risk), self.risk, _EDGE_ARRAY))
         return quantile * self._answers / (self._answers + _SURE_ANSWERS)
+
+
+def survival(curves: Sequence[Curve], reached: Floats, targets: Floats) -> Floats:
+    """A row for each curve: the chance that an answer which has `reached` a length goes on to `targets`."""
+    risks = np.array([curve.risk for curve in curves]).ravel()
+    places = np.interp(np.concatenate([reached, targets], axis=1), _EDGE_ARRAY, _PLACES)
+    bands = places.astype(np.intp)
+    below = bands + np.arange(len(curves))[:, None] * len(_EDGES)
+    risk = risks[below] + (places - bands) * (risks[below + 1] - risks[below])
+    return np.asarray(np.exp(np.minimum(risk[:, :1] - risk[:, 1:], 0)))
 
 
 class LifeTable:

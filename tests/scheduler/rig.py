@@ -1,0 +1,77 @@
+"""A scheduler with one or more pools and a clock that the test moves."""
+
+from random import Random
+
+from kvgate_policies.pool import Pool, PoolId, Reading
+from kvgate_policies.price import Price, Prompt
+from kvgate_policies.scheduler import Scheduler
+from kvgate_policies.settings import Settings
+from kvgate_policies.ticket import Outcome, Refuse, Start, Ticket, Warm
+
+A, B = PoolId("a"), PoolId("b")
+
+
+def pool(tokens=6400, **facts):
+    return Pool(
+        **{"models": frozenset({"m"}), "context_tokens": tokens, **facts},
+        blocks=tokens // 64,
+        block_tokens=64,
+    )
+
+
+def prompt(tokens, text=None):
+    """Prompts with the same `text` share every span that they both have."""
+    text = text or object()
+    return Prompt(tokens, [hash((text, span)) for span in range(tokens // 64)])
+
+
+def ticket(tokens, answer=1, *, text=None, copies=1, at_s=0.0, price=None, **facts):
+    """Its answer is exactly `answer` tokens long, or unknown if that is None."""
+    cost = Price([prompt(tokens, text)], answer, answer or 0, copies, **(price or {}))
+    return Ticket(facts.pop("model", "m"), "chat", cost, at_s, **facts)
+
+
+class Rig:
+    def __init__(self, pools=None, **settings):
+        self.scheduler = Scheduler(Settings(**settings), Random(0))
+        self.now_s = 0.0
+        self.started, self.refused, self.warms = {}, {}, []
+        for pool_id, facts in ({A: pool()} if pools is None else pools).items():
+            self.scheduler.open_pool(pool_id, facts, 0.0)
+
+    def settle(self):
+        """Decide, with every stream's prefill ending at once, until nothing more happens."""
+        while decisions := self.scheduler.decide(self.now_s):
+            for decision in decisions:
+                match decision:
+                    case Start(started):
+                        self.started[started] = decision
+                        if started.streamed:
+                            self.scheduler.first_token(started, self.now_s)
+                    case Warm():
+                        self.warms.append(decision)
+                    case Refuse(refused, refusal):
+                        self.refused[refused] = refusal
+        self.scheduler.check_invariants()
+
+    def submit(self, *args, **facts):
+        new = ticket(*args, at_s=self.now_s, **facts)
+        self.scheduler.submit(new, self.now_s)
+        self.settle()
+        return new
+
+    def finish(self, running, outcome=Outcome.COMPLETED):
+        self.scheduler.release(running, outcome, self.now_s)
+        self.settle()
+
+    def wait(self, seconds):
+        self.now_s += seconds
+        self.settle()
+
+    def read(self, usage, running, waiting=0, **counters):
+        self.scheduler.observe(A, Reading(usage, running, waiting, **counters), self.now_s)
+        self.settle()
+
+    @property
+    def books(self):
+        return self.scheduler.report(self.now_s).pools[0]

@@ -1,0 +1,218 @@
+from dataclasses import replace
+
+import pytest
+
+from kvgate_policies.price import Price
+from kvgate_policies.settings import Policy, QueueLimits, Slo
+from kvgate_policies.ticket import Outcome, Priority, Reason, Tenant, Wait
+from tests.scheduler.rig import A, B, Rig, pool, prompt, ticket
+
+
+def test_a_request_waits_for_memory_and_starts_when_it_is_freed():
+    rig = Rig()
+    holder, waiter = rig.submit(4000), rig.submit(4000)
+    assert (waiter in rig.started, waiter.waited_for) == (False, Wait.MEMORY)
+    rig.finish(holder)
+    assert waiter in rig.started
+
+
+def test_growth_is_counted_at_its_peak_and_not_as_a_sum():
+    for policy, admitted in ((Policy.FORECAST, True), (Policy.STRICT, False)):
+        rig = Rig(policy=policy)
+        rig.submit(100, 4000)
+        assert (rig.submit(4000, 100) in rig.started) is admitted  # gone before the first has grown
+        assert rig.submit(100, 4000) not in rig.started
+
+
+def test_a_small_request_passes_a_big_one():
+    rig = Rig()
+    rig.submit(4000, 500)
+    big, small = rig.submit(4000), rig.submit(200)
+    assert small in rig.started
+    assert big not in rig.started
+
+
+def test_a_big_request_that_has_waited_has_room_made_but_what_will_be_gone_by_then_still_passes():
+    rig = Rig()
+    rig.submit(3000, 500)
+    big = rig.submit(6000, 10)
+    rig.wait(60)
+    lasting, brief = rig.submit(200, 1500), rig.submit(200, 20)
+    assert (lasting.waited_for, lasting in rig.started, brief in rig.started) == (Wait.DRAIN, False, True)
+    assert big not in rig.started
+
+
+def test_one_tenant_cannot_follow_one_drain_with_another():
+    rig = Rig()
+    holder = rig.submit(3000, 500)
+    first, second = (rig.submit(4000, 500, tenant=Tenant("greedy")) for _ in range(2))
+    rig.wait(60)
+    rig.finish(holder)
+    assert (first in rig.started, second in rig.started) == (True, False)
+    assert rig.submit(200, 1300, tenant=Tenant("greedy")) in rig.started
+
+
+def test_classes_go_in_order():
+    rig = Rig()
+    running = rig.submit(6000)
+    waiters = {priority: rig.submit(6000, priority=priority) for priority in reversed(Priority)}
+    for priority in Priority:
+        rig.finish(running)
+        running = list(rig.started)[-1]
+        assert running is waiters[priority]
+
+
+def test_batch_leaves_room_only_while_there_is_other_traffic():
+    rig = Rig()
+    rig.submit(3000, priority=Priority.BATCH)
+    second = rig.submit(3000, priority=Priority.BATCH)
+    assert second in rig.started
+    rig.finish(second)
+    rig.finish(rig.submit(100))
+    assert rig.submit(3000, priority=Priority.BATCH) not in rig.started
+
+
+def test_tenants_share_by_weighted_tokens_and_not_by_requests():
+    rig = Rig({A: pool(max_sequences=1)})
+    running = [rig.submit(64), rig.submit(64)]
+    sizes = {Tenant("small"): 500, Tenant("large"): 1000, Tenant("paying", weight=2): 1000}
+    for tenant, size in sizes.items():
+        for _ in range(200):
+            rig.scheduler.submit(ticket(size, tenant=tenant), 0)
+    served = dict.fromkeys(sizes, 0)
+    for _ in range(300):
+        rig.finish(running.pop(0))
+        running.append(list(rig.started)[-1])
+        served[running[-1].tenant] += running[-1].price.prompt_tokens
+    small, large, paying = served.values()
+    assert large == pytest.approx(small, rel=0.2)
+    assert paying == pytest.approx(2 * small, rel=0.2)
+
+
+def test_a_tenant_is_held_to_its_share_of_the_pool():
+    rig, capped = Rig(), Tenant("capped", pool_share=0.5)
+    rig.submit(2000, tenant=capped)
+    assert rig.submit(2000, tenant=capped).waited_for is Wait.SHARE
+    assert rig.submit(2000) in rig.started
+
+
+def test_only_a_sequence_that_can_never_fit_is_refused_for_good():
+    rig = Rig({A: pool(context_tokens=32_000)})
+    refusal = rig.refused[rig.submit(7000)]
+    assert (refusal.reason, refusal.retry_after_s) == (Reason.NEVER_FITS, None)
+    assert refusal.figures == {"needed_tokens": 7001, "pool_tokens": 6400}
+    assert rig.submit(1000, 1000, copies=50) in rig.started  # a fan-out runs alone
+
+
+def test_an_idle_backend_admits_whatever_the_deadline():
+    rig = Rig(slo=Slo(ttft_s=1e-6))
+    assert rig.submit(6000, None) in rig.started
+
+
+@pytest.mark.parametrize(
+    ("settings", "facts", "reason"),
+    [
+        ({"slo": Slo(ttft_s=5)}, {}, Reason.DEADLINE),
+        ({"queue": QueueLimits(max_wait_s=5)}, {}, Reason.QUEUE_TIMEOUT),
+        ({}, {"patience_s": 5}, Reason.QUEUE_TIMEOUT),
+        ({"queue": QueueLimits(max_wait_s=5)}, {"model": "down"}, Reason.NO_BACKEND),
+    ],
+)
+def test_a_wait_ends_in_a_refusal_that_says_when_to_retry(settings, facts, reason):
+    rig = Rig(**settings)
+    rig.submit(4000, 1000)
+    waiter = rig.submit(4000, **facts)
+    while waiter not in rig.refused:
+        rig.wait(rig.scheduler.wake_s - rig.now_s)
+    assert 4 < rig.now_s <= 5.001
+    assert rig.refused[waiter].reason is reason
+    assert 1 <= rig.refused[waiter].retry_after_s <= 60
+
+
+def test_batch_and_begun_requests_have_no_deadline_and_an_unstreamed_one_has_a_later_one():
+    rig = Rig(slo=Slo(ttft_s=5, tpot_s=0.25, stall_s=3))
+    rig.submit(4000, 1000)
+    stream, whole = rig.submit(4000, 200), rig.submit(4000, 200, streamed=False)
+    rig.submit(4000, priority=Priority.BATCH)
+    rig.submit(4000, committed=True)
+    rig.wait(10)
+    assert list(rig.refused) == [stream]
+    rig.wait(100)
+    assert list(rig.refused) == [stream, whole]
+
+
+def test_a_full_queue_turns_away_the_flood_and_not_the_newcomer():
+    rig = Rig(queue=QueueLimits(max_requests=5, max_bytes=1000))
+    rig.submit(6000)
+    for _ in range(5):
+        rig.submit(4000, tenant=Tenant("flood"))
+    rig.submit(4000, tenant=Tenant("polite"))
+    assert [(t.tenant.name, r.reason) for t, r in rig.refused.items()] == [("flood", Reason.QUEUE_FULL)]
+    rig.submit(5000, tenant=Tenant("flood"), body_bytes=1001)
+    assert rig.scheduler.report(0).queue[Priority.STANDARD].body_bytes == 0
+
+
+def test_observe_admits_everything_and_says_what_it_would_have_done():
+    rig = Rig({A: pool(context_tokens=32_000)}, policy=Policy.OBSERVE)
+    tickets = [rig.submit(4000), rig.submit(4000), rig.submit(7000)]
+    assert [rig.started[t].would for t in tickets] == [None, Wait.MEMORY, Reason.NEVER_FITS]
+
+
+def test_load_that_bypasses_the_gate_counts_as_taken_until_its_reading_is_stale():
+    rig = Rig()
+    rig.read(0.9, 10, generated_tokens=5)
+    waiter = rig.submit(2000)
+    assert (waiter in rig.started, rig.books.unexplained_tokens) == (False, 5760)
+    for _ in range(10):
+        rig.wait(1)
+        rig.read(0.9, 10, generated_tokens=5)
+    assert waiter in rig.started
+
+
+def test_a_limit_on_sequences_is_inferred_and_dropped_when_proved_wrong():
+    rig = Rig()
+    for _ in range(6):
+        rig.submit(10, 100)
+    for scrape in range(3):
+        rig.read(0.04, 4, 2, generated_tokens=100 * scrape)
+    assert (rig.books.sequence_limit, rig.submit(10).waited_for) == (4, Wait.SLOTS)
+    rig.read(0.06, 6, 0, generated_tokens=400)
+    assert (rig.books.sequence_limit, len(rig.started)) == (None, 7)
+
+
+def test_a_request_goes_where_its_prefix_is_warm_and_otherwise_to_the_emptier_pool():
+    rig = Rig({A: pool(), B: pool()})
+    home = rig.started[rig.submit(2000, text="system")].pool
+    assert rig.started[rig.submit(2100, text="system")].pool == home
+    assert rig.started[rig.submit(2000)].pool != home
+    assert rig.started[rig.submit(100, backend="b")].pool == B
+
+
+def test_a_request_that_never_reached_its_engine_moves_to_another():
+    rig = Rig({A: pool(), B: pool()})
+    moved = rig.submit(1000, streamed=False)
+    lost = rig.started[moved].pool
+    rig.scheduler.remove_pool(lost, 0)
+    rig.scheduler.requeue(moved, 0)
+    rig.settle()
+    assert [books.pool for books in rig.scheduler.report(0).pools] == [rig.started[moved].pool] != [lost]
+
+
+def test_a_waiter_that_hangs_up_just_after_its_grant_is_never_started():
+    rig = Rig()
+    gone = ticket(1000)
+    rig.scheduler.submit(gone, 0)
+    rig.finish(gone, Outcome.CANCELLED)
+    assert (rig.started, rig.books.reserved_tokens) == ({}, 0)
+
+
+def test_a_list_is_split_only_when_it_cannot_run_at_once():
+    rig = Rig()
+
+    def runs(count):
+        return rig.scheduler.partition(
+            replace(ticket(1), price=Price([prompt(1000) for _ in range(count)], 0))
+        )
+
+    assert runs(6) == [range(6)]
+    assert runs(8) == [range(3), range(3, 6), range(6, 8)]

@@ -1,0 +1,91 @@
+from random import Random
+
+import numpy as np
+import pytest
+
+from kvgate_policies.learning.answers import AnswerLengths, LifeTable, survival
+from kvgate_policies.learning.footprint import Footprint
+from kvgate_policies.learning.speed import Speed, Work
+from kvgate_policies.ticket import Tenant
+from tests.scheduler.rig import ticket
+
+
+def teach(table, median, count, cut_at=float("inf")):
+    rng = Random(0)
+    for _ in range(count):
+        length = median * rng.lognormvariate(0, 0.5)
+        table.record(0, min(length, cut_at), ended=length < cut_at)
+
+
+def chance_past(table, tokens):
+    return survival([table.curve], np.array([[0.0]]), np.array([[float(tokens)]])).item()
+
+
+def test_answer_lengths_are_learned_and_follow_a_shift():
+    table = LifeTable(None)
+    teach(table, 100, 1000)
+    assert chance_past(table, 100) == pytest.approx(0.5, abs=0.08)
+    teach(table, 2000, 800)
+    assert chance_past(table, 2000) == pytest.approx(0.5, abs=0.08)
+
+
+def test_answers_that_are_cut_off_or_still_running_do_not_bias_it_short():
+    table = LifeTable(None)
+    teach(table, 1000, 1000, cut_at=1030)
+    assert chance_past(table, 1000) == pytest.approx(0.5, abs=0.08)
+
+
+def test_a_new_tenant_is_judged_like_the_rest_until_it_has_a_history():
+    lengths = AnswerLengths()
+    teach(lengths.table_for(ticket(500)), 100, 500)
+    thinker = lengths.table_for(ticket(500, tenant=Tenant("thinker")))
+    assert chance_past(thinker, 1000) < 0.05
+    teach(thinker, 3000, 50)
+    assert chance_past(thinker, 1000) > 0.7
+    assert chance_past(lengths.table_for(ticket(500)), 1000) < 0.05
+
+
+def test_pacing_counts_on_no_length_before_any_answer_has_ended():
+    assert LifeTable(None).curve.at_least(0.05) == 0
+
+
+@pytest.mark.parametrize("scale", [0.05, 1, 20])
+def test_speed_is_learned_from_far_off_and_despite_outliers(scale):
+    lead_s, step_s, token_s, pair_s = (scale * value for value in (0.01, 0.015, 1e-4, 2e-9))
+    speed, rng = Speed(), Random(0)
+    for sample in range(400):
+        work, steps = Work.between(0, rng.randint(100, 20_000)), rng.choice((0, rng.randint(10, 500)))
+        elapsed_s = lead_s + steps * step_s + work.tokens * token_s + work.pairs * pair_s
+        noise = 30 if sample % 50 == 49 else rng.uniform(0.95, 1.05)
+        speed.learn(elapsed_s * noise, work, steps=steps, from_sending=True)
+    assert speed.step_s == pytest.approx(step_s, rel=0.1)
+    work = Work.between(0, 16_000)
+    assert speed.prefill_s(work) == pytest.approx(work.tokens * token_s + work.pairs * pair_s, rel=0.1)
+
+
+def test_tokens_within_a_time_is_the_inverse_of_prefill_time():
+    speed = Speed()
+    assert speed.tokens_within(9000, speed.prefill_s(Work.between(9000, 12_000))) == pytest.approx(
+        3000, abs=1
+    )
+
+
+@pytest.mark.parametrize(
+    "blocks_at",
+    [
+        pytest.param(
+            lambda tokens: (tokens + 5 * np.minimum(tokens, 1024)) / 16, id="five windows to one full"
+        ),
+        pytest.param(lambda tokens: (tokens + np.minimum(tokens, 128)) / 16, id="a narrow window"),
+        pytest.param(lambda tokens: tokens / 16 + 90, id="recurrent state"),
+        pytest.param(lambda tokens: np.minimum(tokens, 4096) / 16, id="windows only"),
+    ],
+)
+def test_a_hybrid_caches_cost_is_fitted_to_the_gauge(blocks_at):
+    footprint, rng = Footprint(2048, int(blocks_at(32_768)), 32_768), np.random.default_rng(0)
+    for _ in range(150):
+        lengths = rng.lognormal(rng.uniform(5, 8), 0.7, size=8)
+        footprint.learn(lengths.sum() / 16, lengths, np.ones(8), blocks_at(lengths).sum())
+    lengths = np.array([300.0, 900, 2500, 6000])
+    fitted = footprint.linear_share * lengths / 16 + footprint.extra_blocks(lengths)
+    assert fitted == pytest.approx(blocks_at(lengths), rel=0.1)

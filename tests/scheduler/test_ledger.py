@@ -1,0 +1,78 @@
+from dataclasses import replace
+
+from kvgate_policies.price import Price
+from kvgate_policies.ticket import Outcome
+from tests.scheduler.rig import A, Rig, pool, prompt
+
+
+def test_a_request_holds_whole_blocks_and_grows_as_it_streams():
+    rig = Rig()
+    stream = rig.submit(100, 500)
+    assert rig.books.held_tokens == 128
+    stream.events += 99
+    assert rig.books.held_tokens == 256
+    assert rig.books.forecast_peak_tokens == 640
+    rig.finish(stream)
+    assert (rig.books.held_tokens, rig.books.reserved_tokens, rig.books.forecast_peak_tokens) == (0, 0, 0)
+
+
+def test_a_shared_prefix_counts_once_until_its_last_holder_leaves():
+    rig = Rig()
+    first, second = rig.submit(1300, text="system"), rig.submit(1300, text="system")
+    assert rig.books.reserved_tokens == 1280 + 2 * 64
+    rig.finish(first)
+    assert rig.books.reserved_tokens == 1280 + 64
+    rig.finish(second)
+    assert rig.books.reserved_tokens == 0
+
+
+def test_nothing_is_shared_without_prefix_caching_or_by_a_request_that_skips_the_cache():
+    for rig, price in ((Rig({A: pool(prefix_caching=False)}), {}), (Rig(), {"reads_cache": False})):
+        rig.submit(1300, text="system", price=price)
+        rig.submit(1300, text="system", copies=2, price=price)
+        assert rig.books.reserved_tokens == 3 * 1344
+
+
+def test_copies_share_the_whole_blocks_of_their_prompt():
+    rig = Rig()
+    rig.submit(1300, copies=4)
+    assert (rig.books.reserved_tokens, rig.books.running_sequences) == (1280 + 4 * 64, 4)
+
+
+def test_an_unstreamed_request_grows_in_step_with_a_stream():
+    rig = Rig()
+    stream = rig.submit(10, 1000)
+    rig.submit(10, 1000, streamed=False)
+    rig.wait(1)
+    assert rig.books.held_tokens == 2 * 64
+    stream.events += 500
+    assert rig.books.held_tokens == 2 * 512
+
+
+def test_the_engines_counter_corrects_events_that_carry_several_tokens():
+    rig = Rig()
+    rig.read(0, 0, generated_tokens=0)
+    stream = rig.submit(10, 2000)
+    stream.events += 100
+    rig.read(0.05, 1, generated_tokens=301)
+    assert rig.books.held_tokens == 320
+
+
+def test_the_exact_count_frees_the_excess_of_a_bound():
+    rig = Rig()
+    bounded = rig.submit(5000, price={"exact": False})
+    waiter = rig.submit(3000)
+    assert waiter not in rig.started
+    rig.scheduler.reprice(bounded, replace(bounded.price, prompts=[prompt(1000)], exact=True), rig.now_s)
+    rig.settle()
+    assert waiter in rig.started
+
+
+def test_release_and_reprice_are_harmless_once_a_request_has_gone():
+    rig = Rig()
+    gone, stays = rig.submit(1000), rig.submit(1000)
+    rig.finish(gone)
+    rig.finish(gone, Outcome.CANCELLED)
+    rig.scheduler.reprice(gone, Price([prompt(5000)]), rig.now_s)
+    assert (rig.books.running_requests, rig.books.reserved_tokens) == (1, 1024)
+    assert stays in rig.started
