@@ -1,0 +1,185 @@
+"""Soak the gate on loopback with hang-ups and engine restarts, and fail if it grows.
+
+    python bench/soak.py [--minutes 10]
+
+The gate runs alone in this process, so that its memory, tasks and descriptors are the process's.
+The clients and two simulated engines run in a child. Every request has a new tenant and a new prefix.
+"""
+
+import asyncio
+import gc
+import itertools
+import json
+import logging
+import multiprocessing
+import os
+import random
+import statistics
+from collections import Counter
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from time import monotonic
+from typing import NamedTuple
+
+import aiohttp
+import click
+import msgspec
+import psutil
+
+from kvgate.config.schema import Config
+from kvgate.server.gate import Gate
+from kvgate.server.process import fastest_loop
+from kvgate_loadtest.engine.card import Card
+from kvgate_loadtest.engine.server import EngineServer
+
+CLIENTS = 64
+SAMPLES = 30
+RESTARTS = 20
+CARD = Card(pool_tokens=16_000, context_tokens=8192)
+
+
+class Sample(NamedTuple):
+    memory_mib: float
+    tasks: float
+    descriptors: float
+    metric_series: float
+
+
+ALLOWED_GROWTH = Sample(memory_mib=5, tasks=CLIENTS / 2, descriptors=CLIENTS / 2, metric_series=100)
+"""From the middle third of the run to the last. The first is for bounded caches to fill."""
+
+
+def request_body(rng: random.Random) -> dict[str, object]:
+    def ids(count: int) -> list[int]:
+        return rng.choices(range(100, 20_000), k=count)
+
+    kind = rng.random()
+    prompt: object = ids(70)
+    if kind < 0.001:
+        prompt = [ids(1000) for _ in range(20)]  # Split.
+    elif kind < 0.005:
+        prompt = ids(5000)  # Sliced.
+    elif kind < 0.1:
+        prompt = f"{rng.random()}" + " word" * 70  # Counted by the engine.
+    return {"prompt": prompt, "max_tokens": rng.randrange(1, 12), "stream": rng.random() < 0.5}
+
+
+async def keep_asking(session: aiohttp.ClientSession, url: str, seed: int, seen: Counter[str]) -> None:
+    rng = random.Random(seed)
+    for turn in itertools.count():
+        patience_s = rng.random() * 0.2 if rng.random() < 0.2 else 120
+        headers = {"x-tenant": f"tenant-{seed}-{turn}"}
+        try:
+            async with (
+                asyncio.timeout(patience_s),
+                session.post(f"{url}/v1/completions", json=request_body(rng), headers=headers) as reply,
+            ):
+                broke = reply.status == 200 and b'"error"' in await reply.read()
+                seen["error event" if broke else str(reply.status)] += 1
+        except TimeoutError:
+            seen["hung up" if patience_s < 1 else "unanswered"] += 1
+        except aiohttp.ClientError:
+            seen["cut"] += 1
+
+
+async def drive(parent: Connection, seconds: float) -> None:
+    seen: Counter[str] = Counter()
+    engines = [EngineServer(CARD, speed=200, recorded_requests=0) for _ in range(2)]
+    async with engines[0], engines[1], aiohttp.ClientSession() as session:
+        parent.send([engine.url for engine in engines])
+        url = await asyncio.to_thread(parent.recv)
+        clients = asyncio.gather(*(keep_asking(session, url, seed, seen) for seed in range(CLIENTS)))
+        for restart in range(RESTARTS):
+            await asyncio.sleep(0.9 * seconds / RESTARTS)
+            await engines[restart % 2].stop()
+            await asyncio.sleep(0.1 * seconds / RESTARTS)
+            await engines[restart % 2].start()
+        clients.cancel()
+        with suppress(asyncio.CancelledError):
+            await clients
+        await session.close()
+        parent.send(seen)
+        await asyncio.to_thread(parent.recv)
+
+
+def run_child(parent: Connection, seconds: float) -> None:
+    with suppress(EOFError, KeyboardInterrupt):
+        asyncio.run(drive(parent, seconds))
+
+
+def take_sample(gate: Gate) -> Sample:
+    gate.scheduler.check_invariants()
+    gc.collect()
+    process = psutil.Process()
+    series = sum(len(family.samples) for family in gate.telemetry.registry.collect())
+    return Sample(process.memory_info().rss / 2**20, len(asyncio.all_tasks()), process.num_fds(), series)
+
+
+def show(label: str, sample: Sample) -> None:
+    click.echo(f"{label:>14}" + "".join(f"{value:>15.1f}" for value in sample))
+
+
+async def soak(child: Connection, seconds: float) -> list[str]:
+    """Returns what is wrong."""
+    backends = [{"url": url} for url in await asyncio.to_thread(child.recv)]
+    settings = {"backends": backends, "server": {"port": 0}, "log": {"file": os.devnull}}
+    async with Gate(msgspec.convert(settings, Config)) as gate:
+        await gate.wait_ready()
+        click.echo(" " * 14 + "".join(f"{name:>15}" for name in Sample._fields))
+        show("at rest before", before := take_sample(gate))
+        child.send(gate.url)
+        samples, started_s = [], monotonic()
+        # Only while the load lasts: a sample taken at rest would hide growth.
+        while not await asyncio.to_thread(child.poll, seconds / SAMPLES):
+            samples.append(take_sample(gate))
+            show(f"{monotonic() - started_s:.0f} s", samples[-1])
+        seen = child.recv()
+        await asyncio.sleep(5)  # For idle connections to the engines to expire.
+        show("at rest after", after := take_sample(gate))
+        reserved_tokens = sum(pool.reserved_tokens for pool in gate.scheduler.report(monotonic()).pools)
+        leases = len(gate.admission.leases)
+    click.echo(f"{seen.total()} requests and tenants, {RESTARTS} restarts: {json.dumps(seen)}")
+
+    problems = growth(samples)
+    if leases or reserved_tokens:
+        problems.append(f"{leases} leases and {reserved_tokens} reserved tokens were left")
+    if after.tasks > before.tasks + 4 or after.descriptors > before.descriptors + 4:
+        problems.append("tasks or descriptors did not return to where they began")
+    problems += [f"{seen[fate]} requests were {fate}" for fate in ("unanswered", "cut") if seen[fate]]
+    if seen["500"] or seen["200"] < seen.total() / 2:
+        problems.append("the gate failed requests by itself, or served fewer than half")
+    return problems
+
+
+def growth(samples: list[Sample]) -> list[str]:
+    third = len(samples) // 3
+    problems = []
+    for name, allowed, values in zip(Sample._fields, ALLOWED_GROWTH, zip(*samples, strict=True), strict=True):
+        grown = statistics.median(values[-third:]) - statistics.median(values[third:-third])
+        click.echo(f"{name} grew by {grown:+.1f} (allowed: {allowed:g})")
+        if grown > allowed:
+            problems.append(f"{name} grew by {grown:.1f}")
+    return problems
+
+
+@click.command(help=__doc__)
+@click.option("--minutes", type=click.FloatRange(0.5, 24 * 60), default=10.0, show_default=True)
+def main(minutes: float) -> None:
+    logging.basicConfig(level=logging.ERROR)
+    ours, theirs = multiprocessing.Pipe()
+    child = multiprocessing.get_context("spawn").Process(target=run_child, args=(theirs, minutes * 60))
+    child.start()
+    theirs.close()
+    try:
+        with asyncio.Runner(loop_factory=fastest_loop) as runner:
+            problems = runner.run(soak(ours, minutes * 60))
+    finally:
+        child.kill()
+        child.join()
+    if problems:
+        raise click.ClickException("; ".join(problems))
+    click.echo("Flat.")
+
+
+if __name__ == "__main__":
+    main()
