@@ -1,0 +1,1 @@
+"""Benchmarks. None of this is installed with the package."""
