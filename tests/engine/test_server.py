@@ -193,6 +193,12 @@ async def test_one_request_for_prompt_logprobs_kills_everything(http, start_engi
     assert await status_of(http, f"{engine.url}/health") == 503
 
 
+async def test_echo_on_chat_asks_for_prompt_logprobs_too(http, start_engine):
+    engine = await start_engine(Card(vocab_size=152_064))
+    body = {"messages": [{"role": "user", "content": " word" * 4000}], "echo": True}
+    await post(http, engine, "/v1/chat/completions", body, 500)
+
+
 async def test_stopping_cuts_streams_and_a_restart_can_change_the_pool(http, engine):
     async with http.post(f"{engine.url}/v1/completions", json=ENDLESS) as reply:
         await engine.stop()

@@ -68,6 +68,8 @@ class Api:
         body = await self._read(request, bodies.ChatBody)
         if body.max_completion_tokens is not None:
             body.max_tokens = body.max_completion_tokens
+        if body.echo and body.prompt_logprobs is None:
+            body.prompt_logprobs = body.top_logprobs
         job = self._job(body, [render_chat(body.messages, body.tools, reply=body.add_generation_prompt)])
         return await self._generate(request, ChatReply(job, body, *self._heading(request, body, "chatcmpl-")))
 

@@ -62,6 +62,8 @@ class ChatBody(Sampling, kw_only=True):
     tools: list[Any] | None = None
     add_generation_prompt: bool = True
     max_completion_tokens: int | None = None
+    echo: bool = False
+    top_logprobs: int | None = 0
 
 
 class CompletionBody(Sampling, kw_only=True):
