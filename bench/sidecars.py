@@ -26,7 +26,9 @@ from tests.deployment.stack import SERVICE_LEVELS, Gate, balancer, engine_proces
 
 PAIRS = 3
 TOLERANCE = 0.05
-ARRIVALS_S = 240  # in the card's own time
+# In the card's own time, like the service levels. The window is the one in nginx.conf.
+ARRIVALS_S = 240
+RETRY_WINDOW_MS = 500
 
 
 def share_of_load(workload: str, seed: int, speed: float) -> list[Call]:
@@ -52,7 +54,8 @@ async def compare(workload: str, seed: int, speed: float, folder: Path) -> tuple
         urls = await start_gates(stack)
         alone = await asyncio.gather(*(offer(*job, slo) for job in zip(shares, urls, strict=True)))
     async with AsyncExitStack() as stack:
-        front = await stack.enter_async_context(balancer(await start_gates(stack), folder))
+        front = balancer(await start_gates(stack), folder, f"{round(RETRY_WINDOW_MS / speed)}ms")
+        await stack.enter_async_context(front)
         calls = sorted((call for share in shares for call in share), key=lambda call: call.at_s)
         return alone, await offer(calls, front.url, slo)
 
@@ -74,6 +77,8 @@ def main(workload: str, seed: int, speed: float) -> None:
             click.echo(f"  {warning}", err=True)
     difference = together.all.score - sum(run.all.score for run in alone) / PAIRS
     click.echo(f"difference from the mean of the lone pairs: {difference:+.3f}")
+    if any(run.warnings for run in [*alone, together]):
+        raise click.ClickException("these scores mean nothing, for the reasons above")
     if difference < -TOLERANCE or together.all.errors:
         raise click.ClickException(f"expected no errors, and a loss of at most {TOLERANCE}")
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import sys
 from contextlib import suppress
@@ -81,11 +82,13 @@ def engine_process(speed):
     return Program(command, f"http://127.0.0.1:{port}", "/health")
 
 
-def balancer(gate_urls, folder):
-    """The shipped nginx configuration, with nothing changed but its addresses."""
+def balancer(gate_urls, folder, retry_window=None):
+    """The shipped nginx configuration, with its addresses changed, and its window for retries if given."""
     address = f"127.0.0.1:{free_port()}"
     shipped = (CONFIG / "balancer" / "nginx.conf").read_text()
     assert "listen 8000;" in shipped
+    if retry_window:
+        shipped = re.sub(r"(?<=proxy_next_upstream_timeout )\w+", retry_window, shipped)
     (folder / "nginx.conf").write_text(shipped.replace("listen 8000;", f"listen {address};"))
     last = (CONFIG / "balancer" / "gates.conf").read_text().splitlines()[-1]
     servers = [last.replace(last.split()[1], url.removeprefix("http://")) for url in gate_urls]
