@@ -41,7 +41,7 @@ class Appraiser:
     def appraise(self, waiter: Waiter, engines: list[Engine]) -> None:
         """Fill in a waiter's figures, by the engine that has most of its prompt cached."""
         ticket = waiter.ticket
-        costs = [engine.speed.prefill_s(engine.work_left(quote(waiter, engine))) for engine in engines]
+        costs = [engine.prefill_s(quote(waiter, engine)) for engine in engines]
         waiter.prefill_s = min(costs)
         engine = engines[costs.index(waiter.prefill_s)]
         lease, pool, slo = quote(waiter, engine), engine.pool, engine.settings.slo

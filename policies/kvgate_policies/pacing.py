@@ -20,7 +20,8 @@ _LOOKAHEAD = 2.0
 """The next prefill is sent this many leads before the last one ends, to arrive just in time."""
 _BATCHED_SHARE = 0.5
 _MARGIN_TOKENS = 1.5
-_MAX_WARMING = 3
+_MAX_WARMING = 2
+_WARMING_MARGIN = 0.5
 
 
 def slice_s(engine: Engine) -> float:
@@ -97,11 +98,10 @@ class Pace:
             return backlog_s + speed.step_s * shortfall_s / max(catch_up_s(engine, slo), speed.step_s)
         return 0.0
 
-    def should_slice(self, lease: Lease, prefill_s: float, *, contended: bool) -> bool:
+    def can_slice(self, lease: Lease, prefill_s: float) -> bool:
         engine = self._engine
         return (
             prefill_s > 1.25 * self.slice_s
-            and contended
             and lease.sliceable
             and engine.settings.slices
             and engine.speed.is_trusted
@@ -126,12 +126,9 @@ class Pace:
             return False
         ready_s = self._now_s + self.backlog_s + first_token_s(engine, prefill_s)
         for lease in sorted(engine.warming, key=lambda lease: lease.hoped_s):
-            left_s = engine.speed.prefill_s(engine.work_left(lease))
+            left_s = engine.prefill_s(lease)
             ready_s += first_token_s(engine, left_s)
             by_s = lease.due_s - _WARMING_MARGIN * self.slice_s
             if ready_s > (by_s if urgent else min(by_s, lease.hoped_s)) or (sliced and prefill_s > left_s):
                 return False
         return True
-
-
-_WARMING_MARGIN = 0.5

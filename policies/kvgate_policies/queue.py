@@ -9,9 +9,9 @@ Invariant: a waiter is in one lane of one line and in the expiry order, or in no
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import count, islice, takewhile
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from sortedcontainers import SortedKeyList, SortedList
 
@@ -20,7 +20,8 @@ from kvgate_policies.learning.answers import LifeTable
 from kvgate_policies.pool import PoolId
 from kvgate_policies.ticket import Priority, Tenant, Ticket
 
-_FRONT = 24
+_FRONT = 8
+_AHEAD = 128
 _ROUND_TOKENS = 8192
 """Tenants less than a round apart count as level, which leaves the policy some choice among them."""
 _MAX_TENANTS = 4096
@@ -61,6 +62,7 @@ class Standing(NamedTuple):
         return (self.priority, self.rounds_ahead) < (other.priority, other.rounds_ahead)
 
 
+Waiters: TypeAlias = "SortedKeyList[Waiter, tuple[float, int]]"
 _by_rank = attrgetter("rank", "serial")
 
 
@@ -69,12 +71,13 @@ class _Line:
 
     def __init__(self, priority: Priority) -> None:
         self.priority = priority
-        self.lanes: dict[str, SortedKeyList[Waiter, tuple[float, int]]] = {}
+        self.lanes: dict[str, Waiters] = {}
         self._served: OrderedDict[str, float] = OrderedDict()
         self._round = 0
         self._order: SortedList[tuple[int, float, str]] = SortedList()
         self._places: dict[str, tuple[int, float, str]] = {}
         self._sizes: SortedList[tuple[int, str]] = SortedList()
+        self._by_cost: Waiters = SortedKeyList(key=attrgetter("engine_s", "serial"))
 
     def add(self, waiter: Waiter) -> None:
         name = waiter.ticket.tenant.name
@@ -84,12 +87,14 @@ class _Line:
             self._served[name] = max(self._served.get(name, 0.0), (self._round - 1) * _ROUND_TOKENS)
         self._sizes.discard((len(self.lanes[name]), name))
         self.lanes[name].add(waiter)
+        self._by_cost.add(waiter)
         self._place(name)
 
     def remove(self, waiter: Waiter) -> None:
         name = waiter.ticket.tenant.name
         self._sizes.discard((len(self.lanes[name]), name))
         self.lanes[name].remove(waiter)
+        self._by_cost.remove(waiter)
         self._place(name)
 
     def charge(self, tenant: Tenant, tokens: float) -> None:
@@ -102,12 +107,14 @@ class _Line:
             self._place(name)
 
     def front(self) -> Iterator[tuple[Standing, Waiter]]:
-        depth = max(_FRONT // len(self.lanes), 3)
-        for rounds, _, name in islice(self._order, _FRONT):
-            for waiter in islice(self.lanes[name], depth):
-                yield Standing(self.priority, rounds - self._round, waiter.rank), waiter
+        """The first few, and the smallest of all, which may fit where they do not."""
+        depth = max(_FRONT // len(self.lanes), 1)
+        lanes = (self.lanes[name] for _, _, name in islice(self._order, _FRONT))
+        for waiter in {*(waiter for lane in lanes for waiter in islice(lane, depth)), self._by_cost[0]}:
+            rounds = self._places[waiter.ticket.tenant.name][0] - self._round
+            yield Standing(self.priority, rounds, waiter.rank), waiter
 
-    def longest_lane(self) -> "SortedKeyList[Waiter, tuple[float, int]]":
+    def longest_lane(self) -> Waiters:
         return self.lanes[self._sizes[-1][1]]
 
     def _place(self, name: str) -> None:
@@ -135,12 +142,8 @@ class Queue:
         self.body_bytes = 0
         self.engine_s = 0.0
         self._lines: dict[tuple[Priority, str, str | None], _Line] = {}
-        self._by_expiry: SortedKeyList[Waiter, tuple[float, int]] = SortedKeyList(
-            key=attrgetter("expires_s", "serial")
-        )
-        self._big: SortedKeyList[Waiter, tuple[float, int]] = SortedKeyList(
-            key=attrgetter("elder_s", "serial")
-        )
+        self._by_expiry: Waiters = SortedKeyList(key=attrgetter("expires_s", "serial"))
+        self._big: Waiters = SortedKeyList(key=attrgetter("elder_s", "serial"))
 
     def __len__(self) -> int:
         return len(self.waiters)
@@ -182,11 +185,16 @@ class Queue:
 
     def front(self) -> list[tuple[Standing, Waiter]]:
         """The first few for each model and class, best first."""
-        fronts = (sorted(line.front(), key=_by_standing)[:_FRONT] for line in self._lines.values())
-        return sorted((entry for front in fronts for entry in front), key=_by_standing)
+        return sorted((entry for line in self._lines.values() for entry in line.front()), key=_by_standing)
+
+    def prefill_ahead_s(self, waiter: Waiter) -> float:
+        """Of its own tenant's requests that go before it."""
+        lane = self._lines[_line_key(waiter.ticket)].lanes[waiter.ticket.tenant.name]
+        ahead = takewhile(lambda other: other is not waiter, islice(lane, _AHEAD))
+        return sum(other.prefill_s for other in ahead)
 
     def elders(self, now_s: float) -> Iterator[Waiter]:
-        return (waiter for waiter in islice(self._big, _FRONT) if waiter.elder_s <= now_s)
+        return takewhile(lambda waiter: waiter.elder_s <= now_s, islice(self._big, _AHEAD))
 
     def first_to_expire(self) -> Waiter | None:
         return self._by_expiry[0] if self._by_expiry else None

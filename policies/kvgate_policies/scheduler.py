@@ -28,7 +28,7 @@ from kvgate_policies.queue import Queue, Waiter
 from kvgate_policies.report import Report
 from kvgate_policies.scratch import ScratchBudget, ScratchLimits
 from kvgate_policies.settings import Policy, Settings
-from kvgate_policies.ticket import Decision, Outcome, Reason, Refusal, Refuse, Start, Ticket, Usage, Wait
+from kvgate_policies.ticket import Decision, Outcome, Reason, Refusal, Refuse, Ticket, Usage, Wait
 
 _LONGEST_SLEEP_S = 1.0
 """While anyone waits: readings go stale and big requests come of age with no event to say so."""
@@ -108,7 +108,7 @@ class Scheduler:
             return False
         waiter = Waiter(ticket, self._lengths.table_for(ticket))
         offers = self._dispatch(now_s).offers(waiter)
-        return bool(offers) and offers[0].is_ample(now_s)
+        return bool(offers) and offers[0].is_ample()
 
     def partition(self, ticket: Ticket) -> list[range]:
         """The runs of its prompts to submit as separate tickets; one run if it needs no split."""
@@ -187,8 +187,8 @@ class Scheduler:
             self._record(dispatch)
             self._turn_away(now_s)
             first = self._queue.first_to_expire()
-            times_s = (dispatch.retry_s, min(first.expires_s, now_s + _LONGEST_SLEEP_S) if first else None)
-            self.wake_s = min((time_s for time_s in times_s if time_s is not None), default=None)
+            wake_s = min(dispatch.retry_s, first.expires_s if first else dispatch.retry_s)
+            self.wake_s = min(wake_s, now_s + _LONGEST_SLEEP_S)
         decisions, self._outbox = self._outbox, []
         return decisions
 
@@ -213,29 +213,20 @@ class Scheduler:
         assert self._running.keys().isdisjoint(self._queue.waiters)
 
     def _enter(self, waiter: Waiter, now_s: float) -> None:
-        """Refuse what can never run, start what need not wait, and queue the rest."""
         ticket, engines = waiter.ticket, self._engines_for(waiter.ticket)
         if engines:
             self._appraiser.appraise(waiter, engines)
-            objections = [refusals.objection(quote(waiter, engine), engine) for engine in engines]
-            refusal = objections[0] if all(objections) else None
-            if self._settings.policy is Policy.OBSERVE:
-                return self._start_regardless(waiter, refusal, now_s)
-            if refusal:
-                return self._refuse(ticket, refusal, now_s)
-            if not self._queue:
-                dispatch = self._dispatch(now_s)
-                if dispatch.start_if_free(waiter):
-                    return self._record(dispatch)
-        ticket.waited_for = Wait.TURN if engines else Wait.BACKEND
         waiter.expires_s = min(self._timeout_s(ticket), waiter.due_s - waiter.prefill_s)
-        return self._queue.add(waiter)
-
-    def _start_regardless(self, waiter: Waiter, refusal: Refusal | None, now_s: float) -> None:
-        engine, would = self._dispatch(now_s).start_regardless(waiter)
-        self._running[waiter.ticket] = waiter, engine
-        self._appraiser.note_served(waiter)
-        self._outbox.append(Start(waiter.ticket, engine.id, refusal.reason if refusal else would))
+        if not engines:
+            ticket.waited_for = Wait.BACKEND
+            self._queue.add(waiter)
+            return
+        dispatch = self._dispatch(now_s)
+        if self._settings.policy is Policy.OBSERVE:
+            dispatch.start_regardless(waiter)
+        else:
+            dispatch.receive(waiter)
+        self._record(dispatch)
 
     def _dispatch(self, now_s: float) -> Dispatch:
         return Dispatch(self._queue, self._rests, self._engines_for, now_s, self._arrivals_s[0])
@@ -246,16 +237,19 @@ class Scheduler:
             self._appraiser.note_served(waiter)
         self._outbox += dispatch.decisions
         for waiter in dispatch.hopeless:
-            self._refuse_waiter(waiter, Reason.DEADLINE, dispatch.now_s)
-        for waiter, refusal in dispatch.unsafe:
-            self._refuse(waiter.ticket, refusal, dispatch.now_s)
+            engines = self._engines_for(waiter.ticket)
+            objections = [refusals.objection(quote(waiter, engine), engine) for engine in engines]
+            if objections[0] and all(objections):
+                self._refuse(waiter.ticket, objections[0], dispatch.now_s)
+            else:
+                self._refuse_waiter(waiter, Reason.DEADLINE, dispatch.now_s)
 
     def _turn_away(self, now_s: float) -> None:
         queue, limits = self._queue, self._settings.queue
         while (waiter := queue.first_to_expire()) and waiter.expires_s <= now_s:
             timeout_s, engines = self._timeout_s(waiter.ticket), self._engines_for(waiter.ticket)
             # Its prefix may have been cached since it came, or the engine found to be faster.
-            costs_s = [engine.speed.prefill_s(engine.work_left(quote(waiter, engine))) for engine in engines]
+            costs_s = [engine.prefill_s(quote(waiter, engine)) for engine in engines]
             expires_s = min(timeout_s, waiter.due_s - min(costs_s, default=waiter.prefill_s))
             if expires_s > now_s:
                 queue.postpone(waiter, expires_s)

@@ -17,6 +17,9 @@ from kvgate_policies.settings import Policy, Settings
 from kvgate_policies.ticket import Outcome, Priority, Usage
 
 _FORECAST_LIFE_STEPS = 4
+_LEASES_PER_EXTRA_STEP = 128
+"""A big forecast is dear to rebuild, and its pool changes slowly in proportion."""
+_RECORD_EVERY_STEPS = 16
 
 
 class Engine:
@@ -33,6 +36,7 @@ class Engine:
         """When it last took a request that was not `batch`."""
         self._marks: dict[Lease, Mark] = {}
         self._answer_blocks = 0
+        self._recorded_step = 0.0
         self.open(pool)
 
     def open(self, pool: Pool) -> None:
@@ -70,10 +74,11 @@ class Engine:
 
     def forecast(self, now_s: float) -> Forecast:
         steps = self.clock.steps
-        if not self._forecast_is_current or abs(steps - self._forecast.steps) >= _FORECAST_LIFE_STEPS:
-            unexplained, strangers = self.readings.unexplained_blocks(now_s), self.readings.strangers(now_s)
-            self._forecast.rebuild(self.ledger, steps, unexplained, strangers)
+        life_steps = _FORECAST_LIFE_STEPS + len(self.ledger.leases) / _LEASES_PER_EXTRA_STEP
+        if not self._forecast_is_current or abs(steps - self._forecast.steps) >= life_steps:
+            self._forecast.rebuild(self.ledger, steps)
             self._forecast_is_current = True
+        self._forecast.allow_for(self.readings.unexplained_blocks(now_s), self.readings.strangers(now_s))
         return self._forecast
 
     def cached_tokens(self, lease: Lease, index: int = 0) -> int:
@@ -90,6 +95,9 @@ class Engine:
             work = work.plus(Work.between(self.cached_tokens(lease, index), prompt.tokens))
         copies = 1 if lease.shares else lease.price.copies
         return Work(work.tokens * copies, work.pairs * copies)
+
+    def prefill_s(self, lease: Lease) -> float:
+        return self.speed.prefill_s(self.work_left(lease))
 
     def reserved_blocks(self) -> float:
         steps, leases = self.clock.steps, self.ledger.leases.values()
@@ -193,8 +201,10 @@ class Engine:
             self.slices.count(hits, now_s)
 
         steps, observed = self.clock.steps, reading.usage * self.pool.blocks
-        for lease in leases:
-            self._record_length(lease, lease.produced(steps), ended=False)
+        if abs(steps - self._recorded_step) >= _RECORD_EVERY_STEPS:
+            self._recorded_step = steps
+            for lease in leases:
+                self._record_length(lease, lease.produced(steps), ended=False)
         if self.footprint and reading != last and 0 < reading.running == ours == self.clock.sequences:
             lengths = np.array([lease.prompt_tokens + lease.produced(steps) for lease in leases])
             sequences = np.array([float(lease.sequences) for lease in leases])
@@ -205,7 +215,6 @@ class Engine:
         self.readings.add(reading, now_s, blocks=observed - reserved, sequences=ours, prefills=prefilling)
         self._answer_blocks = int(max(reserved, observed)) - self.ledger.prompt_blocks
         self.cache.shrink_to(self.pool.blocks - max(reserved, observed))
-        self._forecast_is_current = False
 
     def _enter(self, lease: Lease) -> None:
         shared_before = self.ledger.shared_blocks

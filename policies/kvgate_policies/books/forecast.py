@@ -20,6 +20,7 @@ from kvgate_policies.pool import Pool
 _HORIZONS = 56
 _MEAN, _VARIANCE, _WORST, _SHARERS = range(4)
 _NEGLIGIBLE_CHANCE = 0.05
+_STRANGER_STEPS = 256
 
 
 class Claim(NamedTuple):
@@ -59,17 +60,24 @@ class Forecast:
         self._claims: dict[Lease, Floats] = {}
         self._total = np.zeros((4, _HORIZONS))
         self._shared_blocks = 0.0
+        self._foreign = 0.0, 0
 
-    def rebuild(self, ledger: Ledger, steps: float, unexplained_blocks: float, strangers: int) -> None:
+    def rebuild(self, ledger: Ledger, steps: float) -> None:
         leases = list(ledger.leases.values())
         moments, _ = self._moments(leases, [lease.shared_spans for lease in leases], steps)
         self.steps = steps
         self._claims = dict(zip(leases, moments, strict=True))
         self._total = moments.sum(axis=0)
         self._shared_blocks = ledger.shared_blocks * (self._footprint.linear_share if self._footprint else 1)
-        # Nothing says when strangers will leave: they grow for a while, and are gone some time after.
-        growth = strangers * np.minimum(self._ends, 256) / self._pool.block_tokens
-        self._total[[_MEAN, _WORST]] += (unexplained_blocks + growth) * (self.horizons < 1024)
+        self._foreign = 0.0, 0
+
+    def allow_for(self, unexplained_blocks: float, strangers: int) -> None:
+        """Nothing says when others' requests will end: they grow for a while, and go some time after."""
+        if (unexplained_blocks, strangers) != self._foreign:
+            blocks, sequences = unexplained_blocks - self._foreign[0], strangers - self._foreign[1]
+            growth = sequences * np.minimum(self._ends, _STRANGER_STEPS) / self._pool.block_tokens
+            self._total[[_MEAN, _WORST]] += (blocks + growth) * (self.horizons < 4 * _STRANGER_STEPS)
+            self._foreign = unexplained_blocks, strangers
 
     def claim(self, quote: Lease, spans_held: int) -> Claim:
         moments, alive = self._moments([quote], [spans_held], self.steps)

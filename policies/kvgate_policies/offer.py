@@ -1,0 +1,61 @@
+"""A waiter's prospects on one engine."""
+
+import math
+from typing import NamedTuple
+
+from kvgate_policies import pacing
+from kvgate_policies.books.ledger import Lease
+from kvgate_policies.policy import Round
+from kvgate_policies.ticket import Wait
+
+_START_MARGIN = 1.1
+
+
+class Offer(NamedTuple):
+    round: Round
+    lease: Lease
+    prefill_s: float
+    due_s: float
+    """When its first token is due."""
+
+    @property
+    def start_by_s(self) -> float:
+        """The last moment for its prefill to begin."""
+        engine = self.round.engine
+        if self.due_s == math.inf or not engine.speed.is_trusted:
+            return self.due_s
+        return self.due_s - _START_MARGIN * pacing.first_token_s(engine, self.prefill_s)
+
+    @property
+    def burden_s(self) -> float:
+        """For choosing an engine: the soonest first token and, among near equals, the emptiest pool."""
+        ledger, pace = self.round.engine.ledger, self.round.pace
+        fullness = (ledger.prompt_blocks + ledger.fresh_blocks(self.lease)) / self.lease.pool.blocks
+        return pace.backlog_s + self.prefill_s + fullness * pace.slice_s * _FULL
+
+    def verdict(self) -> Wait:
+        return self.round.verdict(self.lease, self.prefill_s, self.start_by_s)
+
+    def is_late(self, ahead_s: float = 0.0) -> bool:
+        """Whether it would miss its deadline, going after the engine's backlog and so much more."""
+        engine, now_s = self.round.engine, self.round.now_s
+        if self.due_s == math.inf or engine.is_idle(now_s):
+            return False
+        if not engine.speed.is_trusted:
+            return now_s > self.due_s
+        return now_s + ahead_s + max(self.round.pace.backlog_s - engine.speed.lead_s, 0) > self.start_by_s
+
+    def is_worth_waiting(self, wait: Wait) -> bool:
+        return wait is not Wait.MEMORY or self.round.could_fit_by(self.lease, self.start_by_s)
+
+    def is_ample(self) -> bool:
+        """Whether it starts at once and whole, and takes too little for anyone to wait on an excess."""
+        engine = self.round.engine
+        return (
+            self.prefill_s < self.round.pace.slice_s
+            and engine.ledger.prompt_blocks + self.lease.blocks(0) < engine.pool.blocks / 2
+            and self.verdict() is Wait.NONE
+        )
+
+
+_FULL = 1.0
