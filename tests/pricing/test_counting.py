@@ -90,6 +90,22 @@ async def test_a_backend_that_changes_its_template_is_noticed(load, backend):
     assert len(backend.bodies) == 20
 
 
+async def test_others_stay_trusted_while_one_request_makes_the_check(load, backend):
+    pricer, asked, answered = await load(), asyncio.Event(), asyncio.Event()
+
+    async def slow(body):
+        asked.set()
+        await answered.wait()
+        return await backend(body)
+
+    await price(pricer, HELLO, backend, AGREEMENTS_NEEDED + CHECK_EVERY)
+    checking = asyncio.create_task(price(pricer, HELLO, slow))
+    await asked.wait()
+    assert await quote(pricer, HELLO) == 7
+    answered.set()
+    assert await checking == (7, True)
+
+
 async def test_long_prompts_and_lists_are_counted_locally_too(load, backend):
     pricer = await load()
     await price(pricer, completion("a"), backend, AGREEMENTS_NEEDED)

@@ -5,6 +5,8 @@ is checked again now and then, since a server can be restarted with another temp
 """
 
 import asyncio
+import contextlib
+import ctypes
 import logging
 import re
 import threading
@@ -62,6 +64,7 @@ class Loader:
 
     def __init__(self, location: str) -> None:
         self.tokenizers: list[LocalTokenizer] = []
+        """Each way to build it, until the backend has shown which is its own."""
         self.finished = threading.Event()
         # A daemon, so that a download that hangs cannot hold up the gate's exit.
         threading.Thread(target=self._load, args=(location,), name="kvgate-tokenizer", daemon=True).start()
@@ -76,7 +79,14 @@ class Loader:
             reason = type(error).__name__
             logger.info("Cannot load the tokenizer of %r (%s), so the backend will count", location, reason)
         finally:
+            _return_freed_memory()
             self.finished.set()
+
+
+def _return_freed_memory() -> None:
+    """Building a tokenizer leaves tens of megabytes free, which glibc keeps unless asked."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @dataclass(slots=True)
@@ -84,9 +94,13 @@ class _Record:
     agreements: int = 0
     """Below zero after a disagreement, when it counts the requests until the next try."""
     unchecked: int = 0
+    checks_running: int = 0
 
     def spend_trust(self) -> bool:
-        if self.agreements < AGREEMENTS_NEEDED or self.unchecked >= CHECK_EVERY:
+        # While one request makes the check that is due, the others need not.
+        if self.agreements < AGREEMENTS_NEEDED or self.unchecked >= CHECK_EVERY * (
+            1 + bool(self.checks_running)
+        ):
             return False
         self.unchecked += 1
         return True
@@ -122,8 +136,6 @@ class Counter:
         self._model_field = b'{"model":%b,' % encode(model)
         self._context_tokens = context_tokens
         self._threads = threads
-        self._build = 0
-        """Which of the loader's tokenizers last matched the backend's."""
         self._records: Recent[Hashable, _Record] = Recent(_MAX_KINDS)
 
     @property
@@ -163,7 +175,7 @@ class Counter:
 
     @property
     def _local(self) -> "LocalTokenizer | None":
-        return self.loader.tokenizers[self._build] if self.loader and self.loader.tokenizers else None
+        return self.loader.tokenizers[0] if self.loader and self.loader.tokenizers else None
 
     def _is_plain(self, ids: TokenIds) -> bool:
         # A prompt over the context is let through unpriced, so only the backend may say that it is.
@@ -186,7 +198,11 @@ class Counter:
     async def _check(
         self, query: Query | bytes, size: int, ids: TokenIds, record: _Record, tokenize: Tokenize | None
     ) -> Count | None:
-        count = await self._ask(query, size, tokenize)
+        record.checks_running += 1
+        try:
+            count = await self._ask(query, size, tokenize)
+        finally:
+            record.checks_running -= 1
         if count is not None and count.ids is not None:
             await self._compare(record, ids == count.ids, tokenize)
         return count
@@ -197,13 +213,15 @@ class Counter:
             if probed is None:
                 return
             assert self.loader
-            matches = [local.ids(_PROBE) == probed.ids for local in self.loader.tokenizers]
-            if any(matches) and not matches[self._build]:
-                # This comparison, and all before it, were made with the wrong one.
-                self._build = matches.index(True)
-                self._records = Recent(_MAX_KINDS)
+            builds = self.loader.tokenizers
+            match = next((local for local in builds if local.ids(_PROBE) == probed.ids), None)
+            if match and len(builds) > 1:
+                self.loader.tokenizers = [match]
+                del builds
+                self._threads.submit(_return_freed_memory)
+                # This comparison may have been made with the other one.
                 return
-            agreed = agreed and any(matches)
+            agreed = agreed and match is not None
         if not agreed:
             record.agreements = -_DISTRUST_REQUESTS
         elif record.agreements >= 0:

@@ -30,6 +30,8 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals |= {"raise_exception": _raise, "strftime_now": _now, **special_tokens}
         self._template = environment.from_string(_TRAINING_TAG.sub(_as_condition, text))
+        # Jinja copies the globals for each render, which is slow while they are a chain of maps.
+        self._template.globals = dict(self._template.globals)
         self._knows_developer = "'developer'" in text or '"developer"' in text
         self._takes_parts = self._renders_parts()
 
