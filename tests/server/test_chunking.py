@@ -128,6 +128,12 @@ async def test_the_engines_objection_to_a_later_part_fails_the_whole(splitting):
     await until_empty(gate, engine)
 
 
+async def test_a_list_with_a_prompt_over_the_context_fails_before_any_part_runs(splitting):
+    gate, engine = splitting
+    answer = await send(gate, body=completion(6, [*PROMPTS, ids(5000)], stream=True))
+    assert (answer.status, len(generations(engine))) == (400, 1)
+
+
 async def test_a_split_request_that_is_refused_has_run_no_part(start_full_gate):
     gate, engine, _ = await start_full_gate(queue={"max_wait_s": 0.05})
     answer = await send(gate, body=completion(6, PROMPTS, stream=True))

@@ -30,6 +30,7 @@ async def test_while_its_body_is_read(gate):
 
 
 async def test_while_it_is_counted(gate, engine):
+    engine.pause()
     request = begin(gate, body=completion(prompt=" word" * 20_000))
     await engine.until(lambda: any(seen.path == "/tokenize" for seen in engine.requests))
     request.cancel()

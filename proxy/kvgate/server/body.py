@@ -12,7 +12,9 @@ from kvgate.server.settings import ServerSettings
 
 # A socket's buffer holds as much anyway, and so big uploads never hold up an ordinary request.
 _UNCOUNTED_BYTES = 64 << 10
-_INFLATE_STEP_BYTES = 1 << 20
+_STEP_BYTES = 1 << 20
+# A body that came a byte at a time would otherwise cost many times its size.
+_LEAST_PIECE_BYTES = 1 << 10
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
@@ -50,12 +52,13 @@ class Intake:
 class Upload:
     """One body. It counts against the intake until the `with` block ends."""
 
-    __slots__ = ("_held_bytes", "_http", "_intake", "_paused")
+    __slots__ = ("_body_bytes", "_held_bytes", "_http", "_intake", "_paused", "_pieces")
 
     def __init__(self, intake: Intake, http: web.BaseRequest) -> None:
         self._intake = intake
         self._http = http
-        self._held_bytes = 0
+        self._pieces: list[bytes] = []
+        self._body_bytes = self._held_bytes = 0
         self._paused = False
 
     def __enter__(self) -> Self:
@@ -91,29 +94,38 @@ class Upload:
         expects_continue = http.headers.get("Expect", "").lower() == "100-continue"
         if expects_continue and http.version >= HttpVersion11 and http.transport is not None:
             http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        body = bytearray()
         while piece := await http.content.readany():
-            await self._add(body, piece)
-        return bytes(body)
+            await self._add(piece)
+        return await self._take_whole()
 
     async def _inflate(self, compressed: bytes) -> bytes:
-        inflater, body = zlib.decompressobj(_GZIP_OR_ZLIB), bytearray()
-        for start in range(0, len(compressed), _INFLATE_STEP_BYTES):
-            rest = compressed[start : start + _INFLATE_STEP_BYTES]
-            while piece := inflater.decompress(rest, _INFLATE_STEP_BYTES):
-                await self._add(body, piece)
+        inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+        for start in range(0, len(compressed), _STEP_BYTES):
+            rest = compressed[start : start + _STEP_BYTES]
+            while piece := inflater.decompress(rest, _STEP_BYTES):
+                await self._add(piece)
                 rest = inflater.unconsumed_tail
                 await asyncio.sleep(0)
             if inflater.unused_data:
                 break
         if not inflater.eof or inflater.unused_data:
             raise zlib.error
-        return bytes(body)
+        return await self._take_whole()
 
-    async def _add(self, body: bytearray, piece: bytes) -> None:
-        self._check_size(len(body) + len(piece))
-        body += piece
-        if len(body) > _UNCOUNTED_BYTES:
+    async def _take_whole(self) -> bytes:
+        pieces, body_bytes = self._pieces, self._body_bytes
+        self._pieces, self._body_bytes = [], 0
+        # A big join lets go of the GIL, so in a thread it holds up no stream.
+        return b"".join(pieces) if body_bytes <= _STEP_BYTES else await asyncio.to_thread(b"".join, pieces)
+
+    async def _add(self, piece: bytes) -> None:
+        self._body_bytes += len(piece)
+        self._check_size(self._body_bytes)
+        if self._pieces and len(self._pieces[-1]) < _LEAST_PIECE_BYTES:
+            self._pieces[-1] += piece
+        else:
+            self._pieces.append(piece)
+        if self._body_bytes > _UNCOUNTED_BYTES:
             self._held_bytes += len(piece)
             self._intake.held_bytes += len(piece)
             self._paused = True

@@ -114,7 +114,7 @@ class Handler:
 
         if is_bound:
             await self._run_while_counting(call, ticket)
-        elif len(runs := self._partition(call, ticket)) > 1:
+        elif call.request.listing and len(runs := self._admission.scheduler.partition(ticket)) > 1:
             return await self._run_in_parts(call, ticket.price, runs)
         else:
             with self._admission.lease(ticket) as lease:
@@ -170,12 +170,6 @@ class Handler:
         tokenize = partial(self._engines.tokenize, call)
         call.record.price = await self._pricer.count(call.request, call.model, tokenize)
         return call.record.price
-
-    def _partition(self, call: Call, ticket: Ticket) -> list[range]:
-        # One prompt that is too long fails the whole list, which the engine must say before any part runs.
-        if call.request.listing is None or ticket.price.longest_prompt_tokens >= call.model.context_tokens:
-            return []
-        return self._admission.scheduler.partition(ticket)
 
     # Queue and admit
 
@@ -320,6 +314,8 @@ class Handler:
             if marks_end and not call.route.dialect.has_ended(tail):
                 raise Broken("the backend ended its stream before the answer")
             status = status_in_stream(tail)
+            if 400 <= status < 500:  # A late objection makes the request invalid, though it came after a 200.
+                call.record.status = status
         if status != 200:
             lease.outcome = _blame(backend, status)
             return
