@@ -71,11 +71,11 @@ async def memory(rig: Rig, rounds: int) -> list[Target]:
         replies.append(await post(gate, body))
         replies[-1].divert(Tally().note)
 
-    async with rig.backend(0.5) as backend, rig.gate(backend) as gate:
+    async with rig.backend(3) as backend, rig.gate(backend) as gate:
         await settle_counting(gate, backend)
         bodies = (chat(1000, 2000, stream=True) for _ in range(_OPEN_STREAMS))
         await in_parallel(bodies, 32, partial(open_stream, gate))
-        await asyncio.sleep(2)
+        await asyncio.sleep(4)  # One more step, so that every stream is in its steady state.
         if any(reply.ended for reply in replies):
             raise BenchError("a stream ended early")
         return [

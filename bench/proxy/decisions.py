@@ -90,7 +90,7 @@ async def measure(rig: Rig, rounds: int) -> list[Target]:
     rows, admission_ms = [], {}
     for queued in (1_000, 10_000, 100_000):
         world = _World(queued)
-        for _ in range(600):  # Long enough for the pool to fill, and for lengths to be learned.
+        for _ in range(300):  # Long enough for the pool to fill, and for lengths to be learned.
             world.step()
         world.admissions_s, world.others_s, running = [], [], []
         for _ in range(60 * rounds):

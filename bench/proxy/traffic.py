@@ -79,9 +79,10 @@ async def in_parallel(
 async def settle_counting(gate: Server, backend: Server) -> None:
     """Wait until the gate has loaded its tokenizer and trusts it, as it would in service."""
     calls = None
-    for _ in range(100):
+    for _ in range(300):
         for _ in range(5):
-            await stream(gate, chat(1000, 3, stream=True), Tally())
+            await ask(gate, chat(1000, 1))
+            await asyncio.sleep(0.03)  # The count goes on behind the reply.
         with await backend.client.send("GET", "/version", {}) as reply:
             before, calls = calls, json.loads(await reply.read())["tokenize_calls"]
         if calls and calls == before:
