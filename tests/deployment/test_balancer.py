@@ -98,15 +98,19 @@ async def test_a_stopping_gate_hands_over_a_request_that_has_waited_long(start_p
     await stopped
 
 
+@pytest.mark.timeout(300)
 async def test_a_rolling_restart_fails_no_request(start_pods):
     # With one sequence slot each, a stopping gate has waiters to hand over as well as answers to finish.
     _, gates, url = await start_pods(ONE_SLOT)
     restarted = []
-    calls = (Call(number / 6, 200, 15, streamed=number % 3 > 0) for number in range(600))
+    calls = (Call(number / 6, 200, 15, streamed=number % 3 > 0) for number in range(1500))
     load = asyncio.create_task(offer(takewhile(lambda _: len(restarted) < len(gates), calls), url))
 
     async def is_serving(gate):
-        return (await gate.status())["backends"][0]["pools"][0]["running_requests"]
+        assert not load.done(), load.result().warnings
+        status = await gate.status()
+        assert not status["recent"]["failed"], status
+        return status["backends"][0]["pools"][0]["running_requests"]
 
     for gate in gates:
         await until(lambda gate=gate: is_serving(gate))

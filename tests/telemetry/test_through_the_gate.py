@@ -1,3 +1,4 @@
+import asyncio
 import json
 from collections import Counter
 
@@ -36,3 +37,19 @@ async def test_trace_context_reaches_the_engine_and_the_log(engine, tmp_path):
     (sent,) = (request for request in engine.requests if request.path == "/v1/completions")
     assert {name: sent.headers[name] for name in TRACE} == TRACE
     assert json.loads(log.read_text())["trace_id"] == "ab" * 16
+
+
+async def test_another_gates_requests_show_as_unexplained(engine):
+    async with running_gate(engine) as first:
+        engine.pause()
+        answer = asyncio.create_task(complete(first, " word" * 2000))
+        await engine.until(lambda: engine.waiting == 1)
+        await engine.step(2)
+        async with (
+            running_gate(engine) as second,
+            aiohttp.request("GET", f"{second.admin_url}/status") as reply,
+        ):
+            (pool,) = (await reply.json())["backends"][0]["pools"]
+        assert 2000 <= pool["unexplained_tokens"] < 2200
+        engine.resume()
+        await answer
