@@ -1,6 +1,5 @@
 """The same requests go to the simulated server and the real one, and what comes back must agree."""
 
-import asyncio
 import itertools
 import json
 import random
@@ -10,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvgate_loadtest.engine.card import Card
-from tests.support.vllm import MODEL, SPEED
+from tests.support.vllm import MODEL
 
 pytestmark = pytest.mark.vllm
 
@@ -116,7 +115,7 @@ async def usage_with_three_streams_on_one_prefix(http, url):
         prompt = ids[:2048] + ids[own * 1200 + 1000 :][: own * 64 + 1]
         body = {"model": MODEL, "prompt": prompt, "max_tokens": 500, "ignore_eos": True, "stream": True}
         replies.append(await http.post(f"{url}/v1/completions", json=body))
-    await asyncio.gather(*(reply.content.readline() for reply in replies))
+        await replies[-1].content.readline()  # What a window shares depends on the order of arrival.
     samples = await scrape(http, url)
     for reply in replies:
         reply.close()
@@ -125,8 +124,8 @@ async def usage_with_three_streams_on_one_prefix(http, url):
 
 @pytest.mark.parametrize("window_tokens", [None, 1024])
 async def test_the_pool_fills_alike(http, start_engine, start_vllm, vllm_url, window_tokens):
-    real_url = start_vllm(window=window_tokens).url if window_tokens else vllm_url
-    engine = await start_engine(Card(window_tokens=window_tokens), speed=SPEED, model=MODEL)
+    real_url = start_vllm(window=window_tokens, speed=1).url if window_tokens else vllm_url
+    engine = await start_engine(Card(window_tokens=window_tokens), speed=2, model=MODEL)
     real_usage, real_config = await usage_with_three_streams_on_one_prefix(http, real_url)
     usage, config = await usage_with_three_streams_on_one_prefix(http, engine.url)
     assert config.items() <= real_config.items()
