@@ -20,6 +20,7 @@ _LATENCY_REQUESTS = 1000
 class Costs(NamedTuple):
     answer_s: float
     events_per_read: float
+    alone_s: float
     small_s: float
     large_s: float
     added_s: float
@@ -28,6 +29,7 @@ class Costs(NamedTuple):
         return [
             f"{self.answer_s * 1e3:.2f} ms",
             f"{self.events_per_read:.2f}",
+            f"{self.alone_s * 1e6:,.0f} µs",
             f"{self.small_s * 1e6:,.0f} µs",
             f"{self.large_s * 1e6:,.0f} µs",
             f"{self.added_s * 1e3:.2f} ms",
@@ -45,15 +47,25 @@ async def measure(rig: Rig, rounds: int) -> list[Target]:
 
     costs = {name: Costs(*map(median, zip(*(r[name] for r in results), strict=True))) for name in results[0]}
     print_table(
-        ["Proxy", "Streamed answer", "Events a read", "1 KB request", "128 KB request", "Added latency"],
+        [
+            "Proxy",
+            "Streamed answer",
+            "Events a read",
+            "1 KB, alone",
+            "1 KB, 16 at once",
+            "128 KB",
+            "Added latency",
+        ],
         [[name, *cost.row()] for name, cost in costs.items()],
     )
     pairs = [(result["kvgate"], result["vllm-router"]) for result in results]
     answer = median(gate.answer_s / router.answer_s for gate, router in pairs)
+    alone = median(gate.alone_s / router.alone_s for gate, router in pairs)
     small = median(gate.small_s / router.small_s for gate, router in pairs)
     return [
         Target("CPU for a streamed answer, against vllm-router", answer, 1, "x"),
-        Target("CPU for a 1 KB request, against vllm-router", small, 3, "x"),
+        Target("CPU for a 1 KB request alone, against vllm-router", alone, 3, "x"),
+        Target("The same with 16 at once", small, 3, "x"),
         Target("Added median latency", costs["kvgate"].added_s * 1e3, 1, "ms"),
     ]
 
@@ -73,12 +85,13 @@ async def _costs(proxy: Server, backend: Server) -> Costs:
     large = [chat(_LARGE_BYTES, 3) for _ in range(_LARGE_REQUESTS)]
     large_s = await _cpu_s_each(proxy, large, 2, partial(ask, proxy))
 
-    direct_s, proxied_s = [], []
+    direct_s, proxied_s, before_s = [], [], proxy.cpu_s()
     for _ in range(_LATENCY_REQUESTS):
         body = chat(_SMALL_BYTES, 1)
         direct_s.append(await ask(backend, body))
         proxied_s.append(await ask(proxy, body))
-    return Costs(answer_s, tally.events / tally.reads, small_s, large_s, median(proxied_s) - median(direct_s))
+    alone_s, added_s = (proxy.cpu_s() - before_s) / _LATENCY_REQUESTS, median(proxied_s) - median(direct_s)
+    return Costs(answer_s, tally.events / tally.reads, alone_s, small_s, large_s, added_s)
 
 
 async def _cpu_s_each(
