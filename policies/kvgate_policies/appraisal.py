@@ -2,13 +2,14 @@
 
 import math
 
-from kvgate_policies import pacing
 from kvgate_policies.books.engine import Engine
 from kvgate_policies.books.ledger import Lease
 from kvgate_policies.queue import Waiter
 from kvgate_policies.ticket import Priority
 
-_SURE_SHARE = 0.05
+_UNSTREAMED_RISK = 0.2
+_UF = 1.0
+_STREAM_RISK = 0.05
 """The share of answers that may end before the length which pacing counts on."""
 _TOKEN_WORTH = 1.0
 _MEMORY_WEIGHT = 1.0
@@ -26,7 +27,9 @@ def quote(waiter: Waiter, engine: Engine) -> Lease:
     if lease is None or lease.pool is not engine.pool:
         lease = waiter.quotes[engine.id] = Lease(waiter.ticket, engine.pool, waiter.lengths)
         if engine.settings.slo.tpot_s is not None:
-            likely = waiter.lengths.curve.at_least(_SURE_SHARE)
+            likely = waiter.lengths.curve.at_least(
+                _STREAM_RISK if waiter.ticket.streamed else _UNSTREAMED_RISK
+            )
             lease.sure_tokens = min(max(likely, lease.answer_floor), lease.answer_limit)
     return lease
 
@@ -49,7 +52,7 @@ class Appraiser:
         answer = waiter.lengths.curve.mean(lease.answer_floor, lease.answer_limit)
         blocks = engine.ledger.fresh_blocks(lease, 0.75 * answer)
         share = min(max(blocks / pool.blocks, lease.sequences / (engine.sequence_limit or math.inf)), 1.0)
-        decode_s = share * answer * engine.speed.step_s
+        decode_s = share * answer * engine.step_s
         waiter.engine_s = waiter.prefill_s + decode_s
         waiter.tokens = lease.price.prompt_tokens + answer * lease.sequences
 
@@ -57,10 +60,13 @@ class Appraiser:
             waiter.due_s = ticket.arrived_s + slo.first_token_s(lease.price.prompt_tokens)
             if not ticket.streamed and slo.tpot_s is not None:
                 # Only its end is timed, so it can start late by part of what its answer will win back.
-                waiter.due_s += (slo.answer_s(0) + lease.sure_tokens * pacing.catch_up_s(engine, slo)) / 2
+                gain_s = max(slo.tpot_s - max(engine.token_gap_s, engine.step_s), 0.0)
+                waiter.due_s += slo.answer_s(0) / 2 + lease.sure_tokens * gain_s
             # Not all can be served, so the most requests and tokens for the engine's time go first.
             worth = 1 + _TOKEN_WORTH * waiter.tokens / (self._mean_tokens or waiter.tokens or 1)
-            waiter.rank = (waiter.prefill_s + _MEMORY_WEIGHT * decode_s) / worth
+            waiter.rank = (
+                (waiter.prefill_s + _MEMORY_WEIGHT * decode_s) / worth * (1 if ticket.streamed else _UF)
+            )
         elif slo.ttft_s is None or ticket.priority is Priority.BATCH:
             waiter.rank = ticket.arrived_s + _HANDICAP * waiter.engine_s
         if share > _BIG_SHARE and ticket.priority is not Priority.BATCH:

@@ -14,12 +14,15 @@ _SLICE_STEPS = 24
 """With no service levels to go by, a slice lasts as long as this many decode steps."""
 _MIN_SLICE_STEPS = 8
 """Below this, a slice's round trip costs more than it gains."""
+_MIN_SLICE_LEADS = 4
 _SLICE_SHARE_OF_TTFT = 0.3
 _SLICE_SHARE_OF_STALL = 0.5
 _LOOKAHEAD = 2.0
 """The next prefill is sent this many leads before the last one ends, to arrive just in time."""
-_BATCHED_SHARE = 0.5
+_BATCHED_SHARE = 0.25
 _MARGIN_TOKENS = 1.5
+_DECODE_SHARE = 0.9
+"""Of `tpot_s`, which leaves a little for prefill and for contexts to grow."""
 _MAX_WARMING = 2
 _WARMING_MARGIN = 0.5
 
@@ -32,8 +35,8 @@ def slice_s(engine: Engine) -> float:
         for level, share in ((slo.ttft_s, _SLICE_SHARE_OF_TTFT), (slo.stall_s, _SLICE_SHARE_OF_STALL))
         if level
     ]
-    bound_s = min(bounds, default=_SLICE_STEPS * speed.step_s)
-    return max(bound_s, _MIN_SLICE_STEPS * speed.step_s, 4 * speed.lead_s)
+    bound_s = min(bounds, default=_SLICE_STEPS * speed.bare_step_s)
+    return max(bound_s, _MIN_SLICE_STEPS * speed.bare_step_s, _MIN_SLICE_LEADS * speed.lead_s)
 
 
 def first_token_s(engine: Engine, prefill_s: float) -> float:
@@ -41,13 +44,13 @@ def first_token_s(engine: Engine, prefill_s: float) -> float:
     speed, tpot_s = engine.speed, engine.settings.slo.tpot_s
     gaps_s = int(prefill_s / slice_s(engine)) * speed.lead_s
     if tpot_s and gaps_s and engine.clock.sequences:
-        gaps_s = max(gaps_s, prefill_s * min(speed.step_s / tpot_s, 1.0))
+        gaps_s = max(gaps_s, prefill_s * min(engine.step_s / tpot_s, 1.0))
     return speed.lead_s + prefill_s + gaps_s
 
 
 def catch_up_s(engine: Engine, slo: Slo) -> float:
     """What each decode step wins back for an answer that is behind."""
-    return max((slo.tpot_s or 0.0) - engine.speed.step_s, 0.0)
+    return max((slo.tpot_s or 0.0) - engine.step_s, 0.0)
 
 
 class Pace:
@@ -66,8 +69,8 @@ class Pace:
     def _slack_s(self) -> float:
         """How much more delay the answer closest to missing `tpot_s` can bear."""
         engine, slo = self._engine, self._engine.settings.slo
-        if slo.tpot_s is None:
-            return float("inf")
+        if slo.tpot_s is None or slo.tpot_s <= engine.speed.bare_step_s:
+            return float("inf")  # there is no level, or no pacing could meet it
         tpot_s, gain_s, steps = slo.tpot_s, catch_up_s(engine, slo), engine.clock.steps
         # With no stall allowed, a new answer has no slack at all; it is lent a slice's worth.
         offset_s = self._now_s + _MARGIN_TOKENS * tpot_s - max(2 * self.slice_s - (slo.stall_s or 0.0), 0.0)
@@ -86,6 +89,9 @@ class Pace:
         """How long a prefill must wait before it is sent; zero if it can go now."""
         engine, backlog_s = self._engine, self.backlog_s
         speed, slo = engine.speed, engine.settings.slo
+        probe_s = engine.pipeline.awaited_since_s + self.slice_s - self._now_s
+        if slo.ttft_s is not None and not speed.is_trusted and probe_s > 0:
+            return probe_s  # until the speed is known, prefills go one at a time and each measures it
         burst_s = min(prefill_s, self.slice_s)
         # Little waits inside the engine, so that the order stays the gate's to decide.
         allowed_s = max(_LOOKAHEAD * speed.lead_s, _BATCHED_SHARE * self.slice_s - burst_s)
@@ -94,9 +100,17 @@ class Pace:
         if backlog_s > allowed_s:
             return backlog_s - allowed_s
         shortfall_s = backlog_s + burst_s - self._slack_s
-        if shortfall_s > 0 and burst_s > speed.step_s:
-            return backlog_s + speed.step_s * shortfall_s / max(catch_up_s(engine, slo), speed.step_s)
+        if shortfall_s > 0 and burst_s > engine.step_s:
+            return backlog_s + engine.step_s * shortfall_s / max(catch_up_s(engine, slo), engine.step_s)
         return 0.0
+
+    def keeps_steps_short(self, lease: Lease) -> bool:
+        """Each sequence slows every step, and no pacing could save a batch that decodes too slowly."""
+        engine, speed, tpot_s = self._engine, self._engine.speed, self._engine.settings.slo.tpot_s
+        if tpot_s is None or speed.step_s(lease.context_tokens) > _DECODE_SHARE * tpot_s:
+            return True
+        context_tokens = engine.clock.context_tokens + engine.pipeline.context_tokens + lease.context_tokens
+        return speed.step_s(context_tokens) <= _DECODE_SHARE * tpot_s
 
     def can_slice(self, lease: Lease, prefill_s: float) -> bool:
         engine = self._engine

@@ -97,6 +97,9 @@ class Round:
         return self.closed_by
 
     def _check_pace(self, lease: Lease, prefill_s: float, start_by_s: float) -> Wait | None:
+        if not self.pace.keeps_steps_short(lease):
+            self.closed_by = Wait.DECODE
+            return Wait.DECODE
         if self.holds_back(prefill_s):
             self.closed_by = Wait.PREFILL
             return Wait.PREFILL
@@ -143,7 +146,7 @@ class Round:
         claim = self._claims.get(lease) or forecast.claim(lease, engine.ledger.spans_held(lease))
         if start_by_s < math.inf:
             expected = forecast.room_for(claim, capacity, deviations=0)
-            if self.now_s + expected.steps * engine.speed.step_s > start_by_s:
+            if self.now_s + expected.steps * engine.step_s > start_by_s:
                 return
         room = forecast.room_for(claim, capacity, deviations(engine))
         # A promise never moves later, or those who pass could put it off for ever.
@@ -157,7 +160,7 @@ class Round:
         if self._hopeful is None:
             self._hopeful = engine.forecast(self.now_s).outlook(_HOPEFUL_DEVIATIONS)
         steps = self._hopeful.steps_until(max(engine.pool.blocks - engine.ledger.fresh_blocks(lease), 0))
-        return self.now_s + steps * engine.speed.step_s <= start_by_s
+        return self.now_s + steps * engine.step_s <= start_by_s
 
     def should_slice(self, lease: Lease, prefill_s: float) -> bool:
         """Running streams gain from shorter steps; under a deadline, so does whoever comes next."""
@@ -170,5 +173,5 @@ class Round:
         """Whether pacing delays a prefill, noting until when."""
         delay_s = self.pace.delay_s(prefill_s)
         if delay_s:
-            self.retry_s = min(self.retry_s, self.now_s + max(delay_s, self.engine.speed.step_s / 2))
+            self.retry_s = min(self.retry_s, self.now_s + max(delay_s, self.engine.step_s / 2))
         return delay_s > 0

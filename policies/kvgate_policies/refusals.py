@@ -19,7 +19,7 @@ def retry_after_s(fits_in_s: float, rng: Random) -> float:
 def fits_in_s(lease: Lease, engine: Engine, now_s: float) -> float:
     """When the forecast expects room for its prompt."""
     steps = engine.forecast(now_s).outlook(0).steps_until(max(engine.pool.blocks - lease.blocks(0), 0))
-    return engine.pipeline.backlog_s(now_s) + steps * engine.speed.step_s
+    return engine.pipeline.backlog_s(now_s) + steps * engine.step_s
 
 
 def objection(lease: Lease, engine: Engine) -> Refusal | None:

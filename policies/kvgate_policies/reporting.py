@@ -10,7 +10,6 @@ from kvgate_policies.settings import Policy
 from kvgate_policies.ticket import Priority
 
 _LISTED_WAITERS = 20
-_USUAL_STEP_TOKENS = 2048
 
 
 def pool_report(engine: Engine, now_s: float) -> PoolReport:
@@ -18,8 +17,8 @@ def pool_report(engine: Engine, now_s: float) -> PoolReport:
     tokens = pool.block_tokens
     reserved = engine.reserved_blocks() * tokens
     backlog = engine.pipeline.backlog_tokens(now_s)
-    # The engine allocates a prompt a step's worth at a time, and between slices holds none of it.
-    unallocated = max(backlog - (pool.step_tokens or _USUAL_STEP_TOKENS), 0)
+    # The engine allocates a prompt as it gets to it, and between slices holds none of it.
+    unallocated = engine.pipeline.unstarted_tokens(now_s)
     for lease in engine.warming:
         unallocated += lease.blocks(0) * tokens - lease.shared_spans * lease.price.span_tokens
         unallocated -= lease.sent_tokens * (lease in engine.pipeline)
@@ -46,7 +45,7 @@ def pool_report(engine: Engine, now_s: float) -> PoolReport:
         prefill_backlog_tokens=round(backlog),
         prefill_backlog_s=backlog * speed.token_s,
         prefill_tokens_per_s=1 / speed.token_s if speed.is_trusted else None,
-        step_s=speed.step_s if speed.is_trusted else None,
+        step_s=engine.step_s if speed.is_trusted else None,
     )
 
 

@@ -38,6 +38,7 @@ class Wait(StrEnum):
     TURN = "turn"
     MEMORY = "memory"
     PREFILL = "prefill"
+    DECODE = "decode"
     SLOTS = "slots"
     SCRATCH = "scratch"
     DRAIN = "drain"

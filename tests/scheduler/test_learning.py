@@ -5,7 +5,7 @@ import pytest
 
 from kvgate_policies.learning.answers import AnswerLengths, LifeTable, survival
 from kvgate_policies.learning.footprint import Footprint
-from kvgate_policies.learning.speed import Speed, Work
+from kvgate_policies.learning.speed import Interval, Speed, Work
 from kvgate_policies.ticket import Tenant
 from tests.scheduler.rig import ticket
 
@@ -45,20 +45,22 @@ def test_a_new_tenant_is_judged_like_the_rest_until_it_has_a_history():
     assert chance_past(lengths.table_for(ticket(500)), 1000) < 0.05
 
 
-def test_pacing_counts_on_no_length_before_any_answer_has_ended():
+def test_pacing_counts_on_no_length_before_any_answer_has_been_seen():
     assert LifeTable(None).curve.at_least(0.05) == 0
 
 
 @pytest.mark.parametrize("scale", [0.05, 1, 20])
 def test_speed_is_learned_from_far_off_and_despite_outliers(scale):
-    lead_s, step_s, token_s, pair_s = (scale * value for value in (0.01, 0.015, 1e-4, 2e-9))
+    lead_s, step_s, read_s, token_s, pair_s = (scale * s for s in (0.01, 0.015, 3e-8, 1e-4, 2e-9))
     speed, rng = Speed(), Random(0)
     for sample in range(400):
         work, steps = Work.between(0, rng.randint(100, 20_000)), rng.choice((0, rng.randint(10, 500)))
-        elapsed_s = lead_s + steps * step_s + work.tokens * token_s + work.pairs * pair_s
+        context = steps * rng.randint(0, 500_000)
+        elapsed_s = lead_s + steps * step_s + context * read_s + work.tokens * token_s + work.pairs * pair_s
         noise = 30 if sample % 50 == 49 else rng.uniform(0.95, 1.05)
-        speed.learn(elapsed_s * noise, work, steps=steps, from_sending=True)
-    assert speed.step_s == pytest.approx(step_s, rel=0.1)
+        speed.learn(Interval(elapsed_s * noise, work, 1, steps, context))
+    for context in (0, 400_000):
+        assert speed.step_s(context) == pytest.approx(step_s + context * read_s, rel=0.1)
     work = Work.between(0, 16_000)
     assert speed.prefill_s(work) == pytest.approx(work.tokens * token_s + work.pairs * pair_s, rel=0.1)
 

@@ -6,6 +6,7 @@ own token counter corrects it, since an event is not always a token.
 
 from itertools import chain, islice
 
+from kvgate_policies.books.ledger import Lease
 from kvgate_policies.ticket import Ticket
 
 _WITNESSES = 2
@@ -19,6 +20,9 @@ class StepClock:
         self.steps = 0.0
         self.sequences = 0
         """Those that are answering."""
+        self.context_read = 0.0
+        """The context of every sequence, summed over every step so far."""
+        self._context_at_zero = 0.0
         self._ticks = 0
         self._streams: dict[Ticket, int] = {}
         self._decode_s = 0.0
@@ -29,15 +33,21 @@ class StepClock:
     def has_streams(self) -> bool:
         return bool(self._streams)
 
-    def join(self, ticket: Ticket, sequences: int) -> None:
-        self.sequences += sequences
-        self._counted_tokens += sequences
-        if ticket.streamed and sequences == 1:
-            self._streams[ticket] = self._ticks - ticket.events
+    @property
+    def context_tokens(self) -> float:
+        return max(self._context_at_zero + self.sequences * self.steps, 0.0) if self.sequences else 0.0
 
-    def leave(self, ticket: Ticket, sequences: int) -> None:
-        self.sequences -= sequences
-        self._streams.pop(ticket, None)
+    def join(self, lease: Lease) -> None:
+        self.sequences += lease.sequences
+        self._context_at_zero += lease.context_tokens - lease.sequences * lease.first_step
+        self._counted_tokens += lease.sequences
+        if lease.ticket.streamed and lease.sequences == 1:
+            self._streams[lease.ticket] = self._ticks - lease.ticket.events
+
+    def leave(self, lease: Lease) -> None:
+        self.sequences -= lease.sequences
+        self._context_at_zero -= lease.context_tokens - lease.sequences * lease.first_step
+        self._streams.pop(lease.ticket, None)
 
     def advance(self, decode_s: float, step_s: float) -> None:
         """`decode_s` is the time so far that did not go to prefill."""
@@ -49,7 +59,7 @@ class StepClock:
         else:
             steps = max(decode_s - self._decode_s, 0.0) / step_s if self.sequences else 0.0
         self._decode_s = max(decode_s, self._decode_s)
-        self.steps += steps
+        self._add(steps)
         self._counted_steps += steps
         self._counted_tokens += steps * self.sequences
 
@@ -58,7 +68,11 @@ class StepClock:
         if generated_tokens is not None and self.sequences:
             missed = (generated_tokens - self._counted_tokens) / self.sequences
             if not self._streams:
-                self.steps += max(missed, -self._counted_steps)
+                self._add(max(missed, -self._counted_steps))
             elif missed > _TOLERANCE * self._counted_steps + _TOLERANCE_STEPS:
-                self.steps += missed
+                self._add(missed)
         self._counted_steps = self._counted_tokens = 0.0
+
+    def _add(self, steps: float) -> None:
+        self.context_read += steps * self.context_tokens
+        self.steps += steps

@@ -10,7 +10,7 @@ from kvgate_policies.books.prefix_cache import PrefixCache
 from kvgate_policies.books.readings import Readings
 from kvgate_policies.books.slice_audit import SliceAudit
 from kvgate_policies.learning.footprint import Footprint
-from kvgate_policies.learning.speed import Speed, Work
+from kvgate_policies.learning.speed import Interval, Speed, Work
 from kvgate_policies.pool import Pool, PoolId, Reading
 from kvgate_policies.scratch import ScratchBudget
 from kvgate_policies.settings import Policy, Settings
@@ -20,6 +20,8 @@ _FORECAST_LIFE_STEPS = 4
 _LEASES_PER_EXTRA_STEP = 128
 """A big forecast is dear to rebuild, and its pool changes slowly in proportion."""
 _RECORD_EVERY_STEPS = 16
+_STRETCH_STEPS = 16
+_GAP_MEMORY_STEPS = 1000
 
 
 class Engine:
@@ -29,12 +31,16 @@ class Engine:
         self.scratch = scratch
         self.ledger = Ledger()
         self.speed = Speed()
-        self.pipeline = Pipeline(self.speed)
         self.clock = StepClock()
+        self.pipeline = Pipeline(self.speed, self.clock)
+        self.token_gap_s = 0.0
+        """The time between tokens that answers have had of late, prefill included."""
         self.warming: list[Lease] = []
         self.foreground_s = float("-inf")
         """When it last took a request that was not `batch`."""
-        self._marks: dict[Lease, Mark] = {}
+        self._unstreamed: dict[Lease, Mark] = {}
+        self._stretch: Mark | None = None
+        """The start of the run of steps that streams are timing."""
         self._answer_blocks = 0
         self._recorded_step = 0.0
         self.open(pool)
@@ -71,6 +77,10 @@ class Engine:
     @property
     def sequence_limit(self) -> int | None:
         return self.pool.max_sequences or self.readings.sequence_limit
+
+    @property
+    def step_s(self) -> float:
+        return self.speed.step_s(self.clock.context_tokens)
 
     def forecast(self, now_s: float) -> Forecast:
         steps = self.clock.steps
@@ -111,11 +121,10 @@ class Engine:
     # Events
 
     def advance(self, now_s: float) -> None:
-        self.clock.advance(now_s - self.pipeline.spent_s(now_s), self.speed.step_s)
+        self.clock.advance(now_s - self.pipeline.spent_s(now_s), self.step_s)
         for prefill in self.pipeline.end_due(now_s):
-            self._begin_answer(prefill, now_s)
-            if not self.clock.has_streams:
-                prefill.lease.first_step -= (now_s - prefill.due_s) / self.speed.step_s * (not self.pipeline)
+            missed_s = 0.0 if self.pipeline or self.clock.has_streams else now_s - prefill.due_s
+            self._begin_answer(prefill, now_s, steps_ago=missed_s / self.step_s)
 
     def take(self, lease: Lease, now_s: float) -> None:
         self._enter(lease)
@@ -138,11 +147,12 @@ class Engine:
     def reprice(self, lease: Lease) -> None:
         freed = self._leave(lease)
         self.cache.free(freed, lease.span_blocks, 0)
-        sequences = lease.sequences
+        if lease.stage is Stage.ANSWERING:
+            self.clock.leave(lease)
         lease.quote(self.pool)
         self._enter(lease)
         if lease.stage is Stage.ANSWERING:
-            self.clock.sequences += lease.sequences - sequences
+            self.clock.join(lease)
         if lease in self.pipeline:
             self.pipeline.resize(lease, self.work_left(lease))
         if lease.stage is not Stage.WARMING:
@@ -166,6 +176,7 @@ class Engine:
             if lease.sent_tokens and self.speed.is_trusted:
                 warmed_s = self.speed.prefill_s(Work.between(0, lease.sent_tokens))
                 self.slices.judge(now_s, hit=now_s - prefill.due_s < 0.8 * warmed_s + prefill.cost_s)
+            self._time_streams(now_s)
             self._begin_answer(prefill, now_s)
 
     def release(self, lease: Lease, outcome: Outcome, usage: Usage | None, now_s: float) -> float:
@@ -184,10 +195,14 @@ class Engine:
         if lease.stage is Stage.WARMING:
             self.warming.remove(lease)
         elif lease.stage is Stage.ANSWERING:
-            self.clock.leave(lease.ticket, lease.sequences)
-            mark = self._marks.pop(lease)
+            self.clock.leave(lease)
+            sent = self._unstreamed.pop(lease, None)
             if completed and (usage or lease.ticket.streamed):
-                self._learn(lease, mark, produced, now_s)
+                self._record_length(lease, produced, ended=produced < lease.answer_limit)
+            if completed and usage and sent and (lease.sequences == 1 or produced == lease.answer_limit):
+                self._learn(sent.until(self.pipeline.mark(now_s), produced, leads=1), produced)
+            if not self.clock.has_streams:
+                self._stretch = None
         self.cache.free(self._leave(lease), lease.span_blocks, lease.unshareable_blocks(produced))
         self.cache.shrink_to(self.pool.blocks)
         return lease.price.prompt_tokens + produced * lease.sequences
@@ -200,6 +215,8 @@ class Engine:
         if (hits := _gain(last.cache_hit_tokens if last else None, reading.cache_hit_tokens)) is not None:
             self.slices.count(hits, now_s)
 
+        if not self.pipeline:
+            self._time_streams(now_s)
         steps, observed = self.clock.steps, reading.usage * self.pool.blocks
         if abs(steps - self._recorded_step) >= _RECORD_EVERY_STEPS:
             self._recorded_step = steps
@@ -247,33 +264,38 @@ class Engine:
         *silent, prefill = ended
         for earlier in silent:
             self._begin_answer(earlier, now_s)
-        if timed and prefill.alone and lease.price.exact and not self._slots_are_full():
-            self.speed.learn(now_s - prefill.sent.at_s, prefill.work, steps=0, from_sending=True)
+        if timed and prefill.alone and not self._slots_are_full():
+            self.speed.learn(Interval(now_s - prefill.sent.at_s, prefill.work, leads=1))
         return prefill
 
     def _slots_are_full(self) -> bool:
         limit = self.sequence_limit
         return limit is not None and self.ledger.sequences >= limit
 
-    def _begin_answer(self, prefill: Prefill, now_s: float) -> None:
+    def _begin_answer(self, prefill: Prefill, now_s: float, steps_ago: float = 0.0) -> None:
         lease, slo = prefill.lease, self.settings.slo
         ticket = lease.ticket
-        lease.stage, lease.first_step = Stage.ANSWERING, self.clock.steps
-        self.clock.join(ticket, lease.sequences)
-        self._marks[lease] = self.pipeline.mark(now_s) if ticket.streamed else prefill.sent
+        lease.stage, lease.first_step = Stage.ANSWERING, self.clock.steps - steps_ago
+        self.clock.join(lease)
+        if not ticket.streamed:
+            self._unstreamed[lease] = prefill.sent
         begun_s = now_s
         if not ticket.streamed and slo.ttft_s is not None:
             begun_s = ticket.arrived_s + slo.first_token_s(lease.price.prompt_tokens)
         lease.due_s = float("inf") if ticket.priority is Priority.BATCH else begun_s + slo.answer_s(0)
 
-    def _learn(self, lease: Lease, since: Mark, produced: float, now_s: float) -> None:
-        self._record_length(lease, produced, ended=produced < lease.answer_limit)
-        if lease.price.exact and (lease.sequences == 1 or produced == lease.answer_limit):
-            until = self.pipeline.mark(now_s)
-            streamed = lease.ticket.streamed
-            light_steps = max(produced - streamed - (until.prefills - since.prefills), 0)
-            work = until.work.minus(since.work)
-            self.speed.learn(now_s - since.at_s, work, steps=light_steps, from_sending=not streamed)
+    def _time_streams(self, now_s: float) -> None:
+        """Called when no prefill is half done, so that a stretch holds a known amount of it."""
+        start, end = self._stretch, self.pipeline.mark(now_s)
+        if start is None or not self.clock.has_streams:
+            self._stretch = end if self.clock.has_streams else None
+        elif (steps := end.steps - start.steps) >= _STRETCH_STEPS:
+            self._stretch = end
+            self._learn(start.until(end, steps), steps)
+
+    def _learn(self, interval: Interval, steps: float) -> None:
+        self.speed.learn(interval)
+        self.token_gap_s += (interval.elapsed_s - steps * self.token_gap_s) / (steps + _GAP_MEMORY_STEPS)
 
     @staticmethod
     def _record_length(lease: Lease, produced: float, *, ended: bool) -> None:
@@ -287,7 +309,7 @@ class Engine:
         leases = self.ledger.leases.values()
         answering = [lease for lease in leases if lease.stage is Stage.ANSWERING]
         assert set(self.warming) == {lease for lease in leases if lease.stage is Stage.WARMING}
-        assert set(self._marks) == set(answering)
+        assert set(self._unstreamed) == {lease for lease in answering if not lease.ticket.streamed}
         assert self.clock.sequences == sum(lease.sequences for lease in answering)
         assert all(lease in self.pipeline for lease in leases if lease.stage is Stage.PREFILLING)
         assert len(self.pipeline) == sum(lease in self.pipeline for lease in leases)

@@ -51,6 +51,7 @@ class Lease:
         self.price = price = self.ticket.price
         self.sequences = price.sequences
         self.prompt_tokens = price.longest_prompt_tokens
+        self.context_tokens = price.prompt_tokens * price.copies
         self.shares = pool.prefix_caching and price.reads_cache
         self.sliceable = self.shares and price.sliceable
         self.span_blocks, misaligned = divmod(price.span_tokens, pool.block_tokens)

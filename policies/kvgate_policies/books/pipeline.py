@@ -7,16 +7,25 @@ nothing, so its prefill is taken to end when predicted, or when a later one does
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvgate_policies.books.clock import StepClock
 from kvgate_policies.books.ledger import Lease
-from kvgate_policies.learning.speed import Speed, Work
+from kvgate_policies.learning.speed import Interval, Speed, Work
 
 
 class Mark(NamedTuple):
-    """The start of an interval to learn from: the time, and all the prefill done by then."""
+    """A moment, and all that the engine had done by then."""
 
     at_s: float
     work: Work
     prefills: int
+    steps: float
+    context_read: float
+
+    def until(self, end: "Mark", steps: float, leads: int = 0) -> Interval:
+        """The interval to a later mark, in which the engine is known to have made so many steps."""
+        context_tokens = (end.context_read - self.context_read) * steps / max(end.steps - self.steps, 1)
+        decode_steps = max(steps - (end.prefills - self.prefills), 0)
+        return Interval(end.at_s - self.at_s, end.work.minus(self.work), leads, decode_steps, context_tokens)
 
 
 @dataclass(slots=True)
@@ -32,7 +41,8 @@ class Prefill:
 
 
 class Pipeline:
-    def __init__(self, speed: Speed) -> None:
+    def __init__(self, speed: Speed, clock: StepClock) -> None:
+        self._clock = clock
         self._speed = speed
         self._prefills: dict[Lease, Prefill] = {}
         self._done = Work()
@@ -45,8 +55,19 @@ class Pipeline:
     def __contains__(self, lease: Lease) -> bool:
         return lease in self._prefills
 
+    @property
+    def awaited_since_s(self) -> float:
+        """When the newest prefill was sent, if its end will be seen."""
+        last = self._last()
+        return last.sent.at_s if last and last.signals else float("-inf")
+
+    @property
+    def context_tokens(self) -> int:
+        """What these prompts will add to each decode step."""
+        return sum(lease.context_tokens for lease in self._prefills)
+
     def mark(self, now_s: float) -> Mark:
-        return Mark(now_s, self._done, self._done_count)
+        return Mark(now_s, self._done, self._done_count, self._clock.steps, self._clock.context_read)
 
     def send(self, lease: Lease, work: Work, now_s: float, *, signals: bool) -> None:
         cost_s = self._speed.prefill_s(work)
@@ -107,6 +128,15 @@ class Pipeline:
             for prefill in self._prefills.values()
             if prefill.cost_s
         )
+
+    def unstarted_tokens(self, now_s: float) -> float:
+        """What the engine has yet to allocate. Nothing behind a prefill that has not signalled has run."""
+        tokens, blocked = 0.0, False
+        for prefill in self._prefills.values():
+            left = 1.0 if blocked or not prefill.cost_s else (prefill.due_s - now_s) / prefill.cost_s
+            tokens += prefill.work.tokens * min(max(left, 0.0), 1.0)
+            blocked |= prefill.signals
+        return tokens
 
     def spent_s(self, now_s: float) -> float:
         """The time that the engine has spent on prefill so far, as predicted."""

@@ -25,9 +25,8 @@ _PLACES = np.minimum(np.arange(len(_EDGES)), _BANDS - 1e-6)
 
 _MEMORY_ANSWERS = 200
 """A table forgets over about this many answers, to follow a shift in workload."""
-_PARENT_WEIGHT = 6.0
+_PARENT_WEIGHT = 15.0
 """In each band, the broader table counts as this many answers."""
-_SURE_ANSWERS = 50
 _MAX_TABLES = 2048
 _COLD_MEDIAN_TOKENS = 400
 _COLD_SIGMA = 1.3
@@ -62,9 +61,8 @@ class Curve:
         return float(min(max(self._area[_band(limit)], floor), limit))
 
     def at_least(self, risk: float) -> float:
-        """A length that all but this share of answers reach, discounted while few have been seen."""
-        quantile = float(np.interp(-math.log1p(-risk), self.risk, _EDGE_ARRAY))
-        return quantile * self._answers / (self._answers + _SURE_ANSWERS)
+        """A length that all but this share of answers reach, if the very next one were to be short."""
+        return float(np.interp(-math.log1p(-risk) - 1 / (self._answers + 1), self.risk, _EDGE_ARRAY))
 
 
 def survival(curves: Sequence[Curve], reached: Floats, targets: Floats) -> Floats:
@@ -101,10 +99,10 @@ class LifeTable:
 
     def _count(self, first: int, last: int, ended: bool) -> None:
         self._records += 1
+        self._answers += first == 0
         self._survivors_delta[first] += self._weight
         self._survivors_delta[last] -= self._weight
         if ended:
-            self._answers += 1
             self._ended[last] += self._weight
             self._weight *= 1 + 1 / _MEMORY_ANSWERS
         if self._weight > 1e6:
