@@ -54,10 +54,10 @@ class Appraiser:
         share = min(max(blocks / pool.blocks, lease.sequences / (engine.sequence_limit or math.inf)), 1.0)
         decode_s = share * answer * engine.step_s
         waiter.engine_s = waiter.prefill_s + decode_s
-        waiter.tokens = lease.price.prompt_tokens + answer * lease.sequences
+        waiter.tokens = lease.prompt_tokens + answer * lease.sequences
 
         if slo.ttft_s is not None and ticket.priority is not Priority.BATCH and not ticket.committed:
-            waiter.due_s = ticket.arrived_s + slo.first_token_s(lease.price.prompt_tokens)
+            waiter.due_s = ticket.arrived_s + slo.first_token_s(lease.prompt_tokens)
             if not ticket.streamed and slo.tpot_s is not None:
                 # Only its end is timed, so it can start late by part of what its answer will win back.
                 gain_s = max(slo.tpot_s - max(engine.token_gap_s, engine.step_s), 0.0)

@@ -68,7 +68,7 @@ class Dispatch:
     def receive(self, waiter: Waiter) -> None:
         """Start a newcomer if nobody waits and there is room. Otherwise queue it, if that is any use."""
         offers = self.offers(waiter)
-        if not self.queue and offers and not offers[0].is_late() and offers[0].verdict() is Wait.NONE:
+        if not self.queue.waiters and offers and not offers[0].is_late() and offers[0].verdict() is Wait.NONE:
             self._place(waiter, offers[0])
             return
         waiter.ticket.waited_for = Wait.TURN

@@ -131,7 +131,7 @@ class Pace:
             (start + engine.speed.tokens_within(start, even_s)) // block_tokens, start // block_tokens + 1
         )
         cut = blocks * block_tokens + 1
-        return cut if cut < lease.prompt_tokens else None
+        return cut if cut < lease.longest_prompt_tokens else None
 
     def spares_the_warming(self, prefill_s: float, *, sliced: bool, urgent: bool) -> bool:
         """Whether a newcomer may go ahead of the long prompts that are being fed in."""

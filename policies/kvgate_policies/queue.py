@@ -139,7 +139,8 @@ class Queue:
     def __init__(self) -> None:
         self.waiters: dict[Ticket, Waiter] = {}
         """In order of arrival."""
-        self.body_bytes = 0
+        self.by_class: dict[Priority, OrderedDict[Ticket, None]] = {each: OrderedDict() for each in Priority}
+        self.class_bytes = dict.fromkeys(Priority, 0)
         self.engine_s = 0.0
         self._lines: dict[tuple[Priority, str, str | None], _Line] = {}
         self._by_expiry: Waiters = SortedKeyList(key=attrgetter("expires_s", "serial"))
@@ -148,10 +149,15 @@ class Queue:
     def __len__(self) -> int:
         return len(self.waiters)
 
+    @property
+    def body_bytes(self) -> int:
+        return sum(self.class_bytes.values())
+
     def add(self, waiter: Waiter) -> None:
         ticket = waiter.ticket
         self.waiters[ticket] = waiter
-        self.body_bytes += ticket.body_bytes
+        self.by_class[ticket.priority][ticket] = None
+        self.class_bytes[ticket.priority] += ticket.body_bytes
         self.engine_s += waiter.engine_s
         key = _line_key(ticket)
         if key not in self._lines:
@@ -164,7 +170,8 @@ class Queue:
     def remove(self, waiter: Waiter) -> None:
         ticket = waiter.ticket
         del self.waiters[ticket]
-        self.body_bytes -= ticket.body_bytes
+        del self.by_class[ticket.priority][ticket]
+        self.class_bytes[ticket.priority] -= ticket.body_bytes
         self.engine_s = self.engine_s - waiter.engine_s if self.waiters else 0.0
         line = self._lines[_line_key(ticket)]
         line.remove(waiter)
@@ -209,6 +216,7 @@ class Queue:
             waiter for line in self._lines.values() for lane in line.lanes.values() for waiter in lane
         ]
         assert len(in_lanes) == len(self._by_expiry) == len(self.waiters)
+        assert sum(map(len, self.by_class.values())) == len(self.waiters)
         assert set(in_lanes) == set(self._by_expiry) == set(self.waiters.values()) >= set(self._big)
         assert self.body_bytes == sum(ticket.body_bytes for ticket in self.waiters)
 

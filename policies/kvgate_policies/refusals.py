@@ -30,10 +30,10 @@ def objection(lease: Lease, engine: Engine) -> Refusal | None:
 def _never_fits(lease: Lease) -> Refusal | None:
     """An estimate is no ground for refusing, and a cache that is not linear holds any one sequence."""
     pool = lease.pool
-    tokens = lease.prompt_tokens + lease.answer_floor
+    tokens = lease.longest_prompt_tokens + lease.answer_floor
     if tokens <= pool.tokens or not lease.price.exact or pool.full_context_blocks:
         return None
-    if lease.prompt_tokens > pool.context_tokens:
+    if lease.longest_prompt_tokens > pool.context_tokens:
         return None  # the engine's own error names the real cause
     message = (
         f"This request needs {tokens:,} tokens of KV cache, and the whole pool holds {pool.tokens:,}. "

@@ -50,12 +50,14 @@ def pool_report(engine: Engine, now_s: float) -> PoolReport:
 
 
 def class_reports(queue: Queue, now_s: float) -> dict[Priority, ClassReport]:
-    reports = {}
-    for priority in Priority:
-        tickets = [ticket for ticket in queue.waiters if ticket.priority is priority]
-        oldest_s = now_s - tickets[0].arrived_s if tickets else 0.0
-        reports[priority] = ClassReport(len(tickets), sum(ticket.body_bytes for ticket in tickets), oldest_s)
-    return reports
+    return {
+        priority: ClassReport(
+            len(tickets),
+            queue.class_bytes[priority],
+            now_s - next(iter(tickets)).arrived_s if tickets else 0.0,
+        )
+        for priority, tickets in queue.by_class.items()
+    }
 
 
 def longest_waiters(queue: Queue, now_s: float) -> list[WaiterReport]:

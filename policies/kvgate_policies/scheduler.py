@@ -164,7 +164,8 @@ class Scheduler:
         elif held := self._held(ticket, now_s):
             waiter, engine = self._running.pop(ticket)
             self._queue.charge(ticket, engine.release(held[1], outcome, usage, now_s) - waiter.tokens)
-            self._forget_retired()
+            if self._retired:
+                self._forget_retired()
 
     def refuse_waiters(self, now_s: float) -> None:
         """Tell all that have not started to retry elsewhere, as the gate is stopping."""
@@ -177,7 +178,7 @@ class Scheduler:
         """Check and reserve in one step. The caller carries the decisions out."""
         self.wake_s = None
         warming = [engine for engine in self._engines.values() if engine.warming]
-        if self._queue or warming:
+        if self._queue.waiters or warming:
             for engine in warming:
                 self._abandon_stranded(engine, now_s)
             dispatch = self._dispatch(now_s)

@@ -1,5 +1,8 @@
 """One engine as the gate pictures it. Events change the picture here; the policy only reads it."""
 
+from collections.abc import Iterable
+from itertools import islice
+
 import numpy as np
 
 from kvgate_policies.books.clock import StepClock
@@ -20,6 +23,7 @@ _FORECAST_LIFE_STEPS = 4
 _LEASES_PER_EXTRA_STEP = 128
 """A big forecast is dear to rebuild, and its pool changes slowly in proportion."""
 _RECORD_EVERY_STEPS = 16
+_SAMPLE_GAP_S = 0.01
 _STRETCH_STEPS = 16
 _GAP_MEMORY_STEPS = 1000
 
@@ -43,6 +47,7 @@ class Engine:
         """The start of the run of steps that streams are timing."""
         self._answer_blocks = 0
         self._recorded_step = 0.0
+        self._sampled_s = float("-inf")
         self.open(pool)
 
     def open(self, pool: Pool) -> None:
@@ -100,11 +105,14 @@ class Engine:
         return max(spans * price.span_tokens, lease.sent_tokens - 1)
 
     def work_left(self, lease: Lease) -> Work:
-        work = Work()
-        for index, prompt in enumerate(lease.price.prompts):
-            work = work.plus(Work.between(self.cached_tokens(lease, index), prompt.tokens))
-        copies = 1 if lease.shares else lease.price.copies
-        return Work(work.tokens * copies, work.pairs * copies)
+        if lease.work_left is None or lease.work_left[0] is not self.cache.version:
+            tokens = pairs = 0.0
+            for index, prompt in enumerate(lease.price.prompts):
+                work = Work.between(self.cached_tokens(lease, index), prompt.tokens)
+                tokens, pairs = tokens + work.tokens, pairs + work.pairs
+            copies = 1 if lease.shares else lease.price.copies
+            lease.work_left = self.cache.version, Work(tokens * copies, pairs * copies)
+        return lease.work_left[1]
 
     def prefill_s(self, lease: Lease) -> float:
         return self.speed.prefill_s(self.work_left(lease))
@@ -113,7 +121,7 @@ class Engine:
         steps, leases = self.clock.steps, self.ledger.leases.values()
         blocks: float = self.ledger.reserved_blocks(steps)
         if self.footprint and leases:
-            lengths = np.array([lease.prompt_tokens + lease.produced(steps) for lease in leases])
+            lengths = np.array([lease.longest_prompt_tokens + lease.produced(steps) for lease in leases])
             extra = self.footprint.extra_blocks(lengths) @ [lease.sequences for lease in leases]
             blocks = blocks * self.footprint.linear_share + float(extra)
         return blocks
@@ -134,15 +142,14 @@ class Engine:
 
     def send_slice(self, lease: Lease, tokens: int, now_s: float) -> None:
         self.pipeline.send(lease, Work.between(self.cached_tokens(lease), tokens), now_s, signals=True)
-        if lease.spans:
-            self._fill_cache(list(lease.spans)[: tokens // lease.price.span_tokens])
+        self._fill_cache(islice(lease.spans, tokens // lease.price.span_tokens))
         lease.sent_tokens = tokens
 
     def send(self, lease: Lease, now_s: float) -> None:
         self.warming.remove(lease)
         lease.stage = Stage.PREFILLING
         self.pipeline.send(lease, self.work_left(lease), now_s, signals=lease.ticket.streamed)
-        self._fill_cache(list(lease.spans))
+        self._fill_cache(lease.spans)
 
     def reprice(self, lease: Lease) -> None:
         freed = self._leave(lease)
@@ -156,7 +163,7 @@ class Engine:
         if lease in self.pipeline:
             self.pipeline.resize(lease, self.work_left(lease))
         if lease.stage is not Stage.WARMING:
-            self._fill_cache(list(lease.spans))
+            self._fill_cache(lease.spans)
 
     def end_slice(self, lease: Lease, now_s: float, *, ok: bool, cached_tokens: int | None) -> None:
         if not ok:
@@ -199,13 +206,14 @@ class Engine:
             sent = self._unstreamed.pop(lease, None)
             if completed and (usage or lease.ticket.streamed):
                 self._record_length(lease, produced, ended=produced < lease.answer_limit)
-            if completed and usage and sent and (lease.sequences == 1 or produced == lease.answer_limit):
+            ended_together = lease.sequences == 1 or produced == lease.answer_limit
+            if completed and usage and sent and ended_together and self._wants_sample(now_s):
                 self._learn(sent.until(self.pipeline.mark(now_s), produced, leads=1), produced)
             if not self.clock.has_streams:
                 self._stretch = None
         self.cache.free(self._leave(lease), lease.span_blocks, lease.unshareable_blocks(produced))
         self.cache.shrink_to(self.pool.blocks)
-        return lease.price.prompt_tokens + produced * lease.sequences
+        return lease.prompt_tokens + produced * lease.sequences
 
     def observe(self, reading: Reading, now_s: float) -> None:
         last, leases = self.readings.last, self.ledger.leases.values()
@@ -223,7 +231,7 @@ class Engine:
             for lease in leases:
                 self._record_length(lease, lease.produced(steps), ended=False)
         if self.footprint and reading != last and 0 < reading.running == ours == self.clock.sequences:
-            lengths = np.array([lease.prompt_tokens + lease.produced(steps) for lease in leases])
+            lengths = np.array([lease.longest_prompt_tokens + lease.produced(steps) for lease in leases])
             sequences = np.array([float(lease.sequences) for lease in leases])
             self.footprint.learn(self.ledger.reserved_blocks(steps), lengths, sequences, observed)
 
@@ -254,7 +262,7 @@ class Engine:
         """Whether anyone is likely to ask for the forecast, so that keeping it current pays."""
         return self.footprint is not None or self.ledger.worst_blocks > self.pool.blocks / 2
 
-    def _fill_cache(self, spans: list[int]) -> None:
+    def _fill_cache(self, spans: Iterable[int]) -> None:
         self.cache.fill(spans)
         self.cache.shrink_to(self.pool.blocks - self.ledger.prompt_blocks - self._answer_blocks)
 
@@ -264,9 +272,16 @@ class Engine:
         *silent, prefill = ended
         for earlier in silent:
             self._begin_answer(earlier, now_s)
-        if timed and prefill.alone and not self._slots_are_full():
+        if timed and prefill.alone and not self._slots_are_full() and self._wants_sample(now_s):
             self.speed.learn(Interval(now_s - prefill.sent.at_s, prefill.work, leads=1))
         return prefill
+
+    def _wants_sample(self, now_s: float) -> bool:
+        """Requests that end within a moment of one another say the same of the speed."""
+        if self.speed.is_settled and now_s - self._sampled_s < _SAMPLE_GAP_S:
+            return False
+        self._sampled_s = now_s
+        return True
 
     def _slots_are_full(self) -> bool:
         limit = self.sequence_limit
@@ -281,7 +296,7 @@ class Engine:
             self._unstreamed[lease] = prefill.sent
         begun_s = now_s
         if not ticket.streamed and slo.ttft_s is not None:
-            begun_s = ticket.arrived_s + slo.first_token_s(lease.price.prompt_tokens)
+            begun_s = ticket.arrived_s + slo.first_token_s(lease.prompt_tokens)
         lease.due_s = float("inf") if ticket.priority is Priority.BATCH else begun_s + slo.answer_s(0)
 
     def _time_streams(self, now_s: float) -> None:

@@ -20,6 +20,7 @@ from kvgate_policies.pool import Pool
 _HORIZONS = 56
 _MEAN, _VARIANCE, _WORST, _SHARERS = range(4)
 _NEGLIGIBLE_CHANCE = 0.05
+_MAX_QUOTED = 64
 _STRANGER_STEPS = 256
 
 
@@ -58,6 +59,7 @@ class Forecast:
         self.horizons, self._ends = edges[:-1], edges[1:]
         self.steps = 0.0
         self._claims: dict[Lease, Floats] = {}
+        self._quoted: dict[tuple[Lease, int], Claim] = {}
         self._total = np.zeros((4, _HORIZONS))
         self._shared_blocks = 0.0
         self._foreign = 0.0, 0
@@ -66,6 +68,7 @@ class Forecast:
         leases = list(ledger.leases.values())
         moments, _ = self._moments(leases, [lease.shared_spans for lease in leases], steps)
         self.steps = steps
+        self._quoted.clear()
         self._claims = dict(zip(leases, moments, strict=True))
         self._total = moments.sum(axis=0)
         self._shared_blocks = ledger.shared_blocks * (self._footprint.linear_share if self._footprint else 1)
@@ -80,11 +83,17 @@ class Forecast:
             self._foreign = unexplained_blocks, strangers
 
     def claim(self, quote: Lease, spans_held: int) -> Claim:
-        moments, alive = self._moments([quote], [spans_held], self.steps)
-        return Claim(moments[0], int((alive > _NEGLIGIBLE_CHANCE).sum()))
+        key = quote, spans_held
+        if key not in self._quoted:
+            if len(self._quoted) >= _MAX_QUOTED:
+                self._quoted.clear()
+            moments, alive = self._moments([quote], [spans_held], self.steps)
+            self._quoted[key] = Claim(moments[0], int(np.count_nonzero(alive > _NEGLIGIBLE_CHANCE)))
+        return self._quoted[key]
 
     def add(self, lease: Lease) -> None:
         self._claims[lease] = moments = self.claim(lease, lease.shared_spans).moments
+        del self._quoted[lease, lease.shared_spans]
         self._total += moments
 
     def remove(self, lease: Lease) -> None:
@@ -123,7 +132,7 @@ class Forecast:
                 lease.answer_limit,
                 lease.private_blocks + (len(lease.spans) - spans) * lease.span_blocks,
                 lease.tail_tokens,
-                lease.prompt_tokens,
+                lease.longest_prompt_tokens,
                 lease.sequences,
                 spans > 0,
             )

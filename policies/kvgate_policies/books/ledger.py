@@ -9,6 +9,7 @@ Invariants:
 from enum import Enum, auto
 
 from kvgate_policies.learning.answers import LifeTable
+from kvgate_policies.learning.speed import Work
 from kvgate_policies.pool import Pool
 from kvgate_policies.ticket import Ticket
 
@@ -49,19 +50,20 @@ class Lease:
         """Work out its blocks from the ticket's present price. No ledger may hold it meanwhile."""
         self.pool = pool
         self.price = price = self.ticket.price
+        self.work_left: tuple[object, Work] | None = None
+        """Its prefill, as of one version of the prefix cache."""
         self.sequences = price.sequences
-        self.prompt_tokens = price.longest_prompt_tokens
-        self.context_tokens = price.prompt_tokens * price.copies
         self.shares = pool.prefix_caching and price.reads_cache
         self.sliceable = self.shares and price.sliceable
         self.span_blocks, misaligned = divmod(price.span_tokens, pool.block_tokens)
         self.spans: dict[int, None] = {}
         self.private_blocks = 0
-        self.tail_tokens = 0
+        self.tail_tokens = 1
         for prompt in price.prompts:
             # vLLM recomputes a prompt's last token, so the block that holds it is never shared.
-            whole, tail = divmod(max(prompt.tokens - 1, 0), pool.block_tokens)
-            self.tail_tokens = max(self.tail_tokens, tail + 1)
+            whole, tail = divmod((prompt.tokens or 1) - 1, pool.block_tokens)
+            if tail >= self.tail_tokens:
+                self.tail_tokens = tail + 1
             if not self.shares:
                 whole *= price.copies
             elif not misaligned:
@@ -69,10 +71,16 @@ class Lease:
                 self.spans.update(dict.fromkeys(spans))
                 whole -= len(spans) * self.span_blocks
             self.private_blocks += whole
-        shortest = min((prompt.tokens for prompt in price.prompts), default=0) if price.exact else 0
-        room = max(pool.context_tokens - shortest, 0)
+
+        sizes = [prompt.tokens for prompt in price.prompts] or [0]
+        self.prompt_tokens = sum(sizes)
+        self.longest_prompt_tokens = max(sizes)
+        self.context_tokens = self.prompt_tokens * price.copies
+        room = max(pool.context_tokens - min(sizes), 0) if price.exact else pool.context_tokens
         self.answer_limit = room if price.answer_limit is None else min(price.answer_limit, room)
         self.answer_floor = min(price.answer_floor, self.answer_limit)
+        self.unshareable_start = self.unshareable_blocks(0)
+        self.unshareable_worst = self.unshareable_blocks(self.answer_limit)
 
     def produced(self, steps: float) -> float:
         """Tokens in each of its answers when the engine's step clock reads `steps`."""
@@ -102,8 +110,8 @@ class Ledger:
     def take(self, lease: Lease) -> None:
         self.leases[lease.ticket] = lease
         self.sequences += lease.sequences
-        self._unshareable_worst += lease.unshareable_blocks(lease.answer_limit)
-        self._unshareable_start += lease.unshareable_blocks(0)
+        self._unshareable_worst += lease.unshareable_worst
+        self._unshareable_start += lease.unshareable_start
         for span in lease.spans:
             holders = self._holders.get(span)
             if holders is None:
@@ -120,8 +128,8 @@ class Ledger:
         """Return the spans that now have no holder, in prompt order."""
         del self.leases[lease.ticket]
         self.sequences -= lease.sequences
-        self._unshareable_worst -= lease.unshareable_blocks(lease.answer_limit)
-        self._unshareable_start -= lease.unshareable_blocks(0)
+        self._unshareable_worst -= lease.unshareable_worst
+        self._unshareable_start -= lease.unshareable_start
         freed = []
         for span in lease.spans:
             holders = self._holders[span]
@@ -169,9 +177,7 @@ class Ledger:
         assert self.span_blocks == sum(blocks for blocks, _ in sizes)
         assert self.shared_blocks == sum(blocks for blocks, count in sizes if count > 1)
         assert self.sequences == sum(lease.sequences for lease in leases)
-        assert self._unshareable_worst == sum(
-            lease.unshareable_blocks(lease.answer_limit) for lease in leases
-        )
-        assert self._unshareable_start == sum(lease.unshareable_blocks(0) for lease in leases)
+        assert self._unshareable_worst == sum(lease.unshareable_worst for lease in leases)
+        assert self._unshareable_start == sum(lease.unshareable_start for lease in leases)
         for lease in leases:
             assert lease.shared_spans == sum(len(holders[span]) > 1 for span in lease.spans)

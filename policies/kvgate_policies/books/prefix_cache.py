@@ -10,16 +10,21 @@ from collections.abc import Iterable, Sequence
 
 class PrefixCache:
     def __init__(self) -> None:
+        self.version = object()
+        """Replaced whenever the answers may have changed."""
         self._live: set[int] = set()
         self._idle: OrderedDict[object, int] = OrderedDict()
         self._idle_blocks = 0
 
     def spans_cached(self, prefix: Sequence[int]) -> int:
+        if not prefix or self._lacks(prefix[0]):
+            return 0
         # A prefix is evicted from its end, so what is left of it is a leading run.
-        return bisect_left(prefix, True, key=lambda span: span not in self._live and span not in self._idle)
+        return bisect_left(prefix, True, key=self._lacks)
 
     def fill(self, spans: Iterable[int]) -> None:
         """A request that computes or reuses these spans has been sent."""
+        self.version = object()
         for span in spans:
             self._idle_blocks -= self._idle.pop(span, 0)
             self._live.add(span)
@@ -35,6 +40,10 @@ class PrefixCache:
     def shrink_to(self, free_blocks: float) -> None:
         while self._idle and self._idle_blocks > free_blocks:
             self._idle_blocks -= self._idle.popitem(last=False)[1]
+            self.version = object()
+
+    def _lacks(self, span: int) -> bool:
+        return span not in self._live and span not in self._idle
 
     def _add_idle(self, key: object, blocks: int) -> None:
         self._idle[key] = blocks

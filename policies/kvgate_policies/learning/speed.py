@@ -67,6 +67,10 @@ class Speed:
     def is_trusted(self) -> bool:
         return self._samples >= _TRUSTED_SAMPLES
 
+    @property
+    def is_settled(self) -> bool:
+        return self._samples >= _SETTLED_SAMPLES
+
     def prefill_s(self, work: Work) -> float:
         return work.tokens * self.token_s + work.pairs * self.pair_s
 
@@ -85,7 +89,7 @@ class Speed:
         expected_s = leads * self.lead_s + decode_s + self.prefill_s(work)
         if elapsed_s <= 0 or expected_s <= 0:
             return
-        if self._samples >= _SETTLED_SAMPLES:
+        if self.is_settled:
             elapsed_s = min(max(elapsed_s, expected_s / _OUTLIER_RATIO), expected_s * _OUTLIER_RATIO)
         scale = 2 / (elapsed_s + expected_s)  # errors are relative
         attention = work.pairs / _ATTENTION_TOKENS
@@ -100,7 +104,7 @@ class Speed:
         self._pending.clear()
         self._moments *= (1 - 1 / min(_MEMORY_SAMPLES, self._samples + 1)) ** len(rows)
         self._moments += rows.T @ rows
-        for _ in range(1 if self._samples > _SETTLED_SAMPLES else 4):
+        for _ in range(1 if self.is_settled else 4):
             self._solve()
 
     def _solve(self) -> None:
