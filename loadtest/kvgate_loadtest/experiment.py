@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kvgate_loadtest.call import Call
 from kvgate_loadtest.errors import LoadError
-from kvgate_loadtest.run import LONG_PROMPT_TOKENS, Run
+from kvgate_loadtest.run import Run
 from kvgate_loadtest.workloads.load import Load, Survey
 from kvgate_policies.settings import Slo
 
@@ -48,7 +48,6 @@ class Experiment:
     load: Load
     slo: Slo = DEFAULT_SLO
     answer_length: str | None = None
-    long_prompt_tokens: int = LONG_PROMPT_TOKENS
     ramp: Ramp | None = None
     ramp_goodput: float = DEFAULT_RAMP_GOODPUT
     warnings: list[str] = field(default_factory=list)
@@ -111,7 +110,7 @@ class Experiment:
 
     def _play(self, contender: Contender, scale: float, progress: Progress) -> Trial:
         survey = self.survey(scale)
-        run = Run(contender.label, self.slo, self.long_prompt_tokens)
+        run = Run(contender.label, self.slo)
         trial = Trial(run, survey, scale)
         self.trials.append(trial)
         try:

@@ -100,10 +100,9 @@ class Tally:
 class Run:
     """A driver calls `add` as each call ends and `observe` as time passes, and sets `preemptions`."""
 
-    def __init__(self, label: str, slo: Slo, long_prompt_tokens: int = LONG_PROMPT_TOKENS) -> None:
+    def __init__(self, label: str, slo: Slo) -> None:
         self.label = label
         self.slo = slo
-        self.long_prompt_tokens = long_prompt_tokens
         self.all, self.short, self.long = Tally(), Tally(), Tally()
         self.tenants: dict[str, Tally] = {}
         self.results: Reservoir[Result] = Reservoir(3000)
@@ -124,7 +123,7 @@ class Run:
     def add(self, result: Result) -> None:
         call = result.call
         self.all.add(result, self.slo)
-        (self.long if call.prompt_tokens >= self.long_prompt_tokens else self.short).add(result, self.slo)
+        (self.long if call.prompt_tokens >= LONG_PROMPT_TOKENS else self.short).add(result, self.slo)
         if call.tenant not in self.tenants and len(self.tenants) < _MOST_LABELS:
             self.tenants[call.tenant] = Tally()
         if call.tenant in self.tenants:

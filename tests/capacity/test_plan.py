@@ -3,12 +3,16 @@ import shlex
 
 import pytest
 
-from kvgate.capacity.estimate import estimate_engine
 from kvgate.capacity.launch import ENGINES
 from kvgate.capacity.model_config import load_model_config
+from kvgate.capacity.question import Question, deployment_for
 from kvgate.config.load import load_config
+from kvgate_loadtest.simulation.gate import scratch_of
+from kvgate_loadtest.what_if import planned_card
 from kvgate_policies.memory.cards import recognize_card
 from kvgate_policies.memory.errors import PlanError
+from kvgate_policies.memory.plan import Plan
+from kvgate_policies.memory.spike import spike_bytes
 from tests.capacity.samples import LLAMA_2_7B, SMALL, lever, planned, run_plan, saved
 
 PARTS = ("weights_bytes", "kv_cache_bytes", "activation_bytes", "overhead_bytes", "headroom_bytes")
@@ -157,7 +161,7 @@ def test_the_table_gives_both_units(large):
         ("--gpu-memory 80G", "80GB or 74.5GiB"),
         ("--gpu L4 --gpu-memory-utilization nan", "at most 1"),
         ("--gpu L4 --gpu-memory-utilization 90", "at most 1"),
-        ("--gpu L4 --max-model-len 0", "out of range"),
+        ("--gpu L4 --max-model-len 0", "is below 1"),
         ("--gpu L4 --engine-version new", "such as 0.19"),
         ("--gpu L4 --quantization novel", "--weight-bits"),
         ("--gpu L4 --layers 4", "without a MODEL"),
@@ -167,7 +171,7 @@ def test_the_table_gives_both_units(large):
 )
 def test_bad_flags_are_refused_with_the_remedy(small, flags, said):
     result = run_plan(flags, small)
-    assert result.exit_code != 0
+    assert result.exit_code == 2
     assert said in result.output
 
 
@@ -211,10 +215,17 @@ def test_cards_are_recognized_by_the_drivers_name(name, mib, card):
     assert (found and found.name) == card
 
 
+def test_the_simulated_card_has_the_scratch_memory_of_the_plan(small):
+    deployment = deployment_for(Question(str(small), "H100-80GB"))
+    simulated, planned = scratch_of(planned_card(deployment, may_shorten=True)), Plan(deployment).scratch
+    assert simulated.available_bytes == planned.available_bytes
+    assert spike_bytes(simulated, 8000) == spike_bytes(planned, 8000)
+
+
 def test_an_estimate_for_the_simulator_cuts_the_context_to_the_pool(large):
-    estimate = estimate_engine(str(large), "A100-80GB", tp=2)
+    estimate = planned_card(deployment_for(Question(str(large), "A100-80GB", tp=2)), may_shorten=True)
     assert estimate.pool_tokens - 1024 < estimate.context_tokens <= estimate.pool_tokens
     assert estimate.step_s == pytest.approx(70.6e9 / (2039e9 * 0.8), rel=0.01)
     assert estimate.prefill_token_s == pytest.approx(2 * 69.5e9 / (2 * 312e12 * 0.55), rel=0.01)
     with pytest.raises(PlanError, match="does not load"):
-        estimate_engine(str(large), "A100-80GB")
+        planned_card(deployment_for(Question(str(large), "A100-80GB")), may_shorten=True)

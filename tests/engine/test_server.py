@@ -220,7 +220,7 @@ async def test_its_own_queue_limit_and_an_injected_fault_answer_503(http, start_
 
 
 async def test_it_runs_from_the_command_line(http):
-    command = [sys.executable, "-m", "kvgate_loadtest.engine", "--port", "0", "--card", "fast"]
+    command = [sys.executable, "-m", "kvgate_loadtest.engine", "--port", "0", "--preset", "fast"]
     child = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
     try:
         url = (await child.stdout.readline()).decode().strip()

@@ -11,9 +11,10 @@ import pytest
 from click.testing import CliRunner
 
 from kvgate.backends.settings import BackendSettings
-from kvgate.cli import demo, gauge, main
+from kvgate.cli import demo, main
 from kvgate.config.schema import Config
 from kvgate.gpu.memory import GpuMemory
+from kvgate.gpu.nvml import NvmlSource
 from kvgate.server.gate import Gate
 from kvgate.server.settings import ServerSettings
 from kvgate.telemetry.settings import LogSettings
@@ -115,9 +116,17 @@ def test_the_page_shows_in_a_browser_at_phone_width(workload, tmp_path):
     ("command", "message"),
     [
         ("simulate brust", "built-in workload"),
-        ("simulate chat --rate nan", "finite"),
+        ("simulate chat --rate nan", "above 0"),
         ("simulate chat --report missing/report.html", "not a folder"),
-        ("simulate chat --pool-tokens 1000 --context-tokens 5000", "cannot hold"),
+        (
+            "simulate chat --pool-tokens 1k --max-model-len 5K",
+            "1,000 tokens cannot hold one request of 5,120",
+        ),
+        ("simulate chat --tp 2", "--model and --gpu"),
+        ("simulate chat --max-requests 1.5", "no fraction"),
+        ("simulate chat --scratch-bytes 2", "write it like"),
+        ("plan --gpu T4", "give a MODEL"),
+        ("serve", "--backend"),
         ("simulate chat --duration 1e-9", "no requests"),
         ("loadtest chat --url localhost", "http://HOST:PORT"),
     ],
@@ -137,7 +146,7 @@ async def test_compare_finds_the_engine_behind_the_gate(engine, workload, monkey
     async def one_gpu(source):
         return [GpuMemory("GPU-0", "card", total_bytes=80, free_bytes=10)]
 
-    monkeypatch.setattr(gauge.NvmlSource, "read", one_gpu)
+    monkeypatch.setattr(NvmlSource, "read", one_gpu)
     config = Config(
         backends=(BackendSettings(engine.url),),
         server=ServerSettings(port=0),

@@ -44,8 +44,8 @@ class Card:
             raise ValueError(f"watermark must be from 0 to below 1, not {self.watermark}")
         if self.blocks < self.full_context_blocks:
             raise ValueError(
-                f"a pool of {self.pool_tokens} tokens cannot hold one request of {self.context_tokens}: "
-                "raise pool_tokens or lower context_tokens"
+                f"a pool of {self.pool_tokens:,} tokens cannot hold one request of {self.context_tokens:,}: "
+                "enlarge the pool or shorten the context"
             )
 
     @property

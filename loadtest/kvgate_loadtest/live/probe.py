@@ -1,5 +1,6 @@
 """Measures an endpoint with a few requests: its model, its template's size, and its speed."""
 
+import errno
 import time
 from dataclasses import dataclass, replace
 
@@ -45,9 +46,7 @@ async def probe(endpoint: Endpoint, context_tokens: int | None = None) -> Probed
         endpoint = replace(endpoint, model=model.id)
         if not (context_tokens := context_tokens or model.max_model_len):
             context_tokens = _ASSUMED_CONTEXT_TOKENS
-            warnings.append(
-                f"The context limit is unknown: assuming {context_tokens}. Pass --context-tokens."
-            )
+            warnings.append(f"The context limit is unknown: assuming {context_tokens}. Pass --max-model-len.")
         if (await _ask(session, endpoint, _SHORT_WORDS, 1)).status in (400, 422):  # also warms the server up
             endpoint = replace(endpoint, ignore_eos=False)
             warnings.append(f"{endpoint.url} does not take ignore_eos, so its answers may end early.")
@@ -86,6 +85,8 @@ async def _find_model(session: aiohttp.ClientSession, endpoint: Endpoint) -> _Mo
         async with session.get(url, allow_redirects=False) as reply:
             status, body = reply.status, await reply.read()
     except (aiohttp.ClientError, TimeoutError) as error:
+        if isinstance(error, OSError) and error.errno == errno.ECONNREFUSED:
+            raise LoadError(f"cannot reach {endpoint.url}: connection refused") from error
         raise LoadError(f"cannot reach {endpoint.url}: {str(error) or 'timed out'}") from error
     if status in (401, 403):
         raise LoadError(f"{url} answered {status}; pass a valid key with --api-key")

@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, Percent
 from kvgate_loadtest.call import Result
 from kvgate_loadtest.experiment import Experiment, Ramp
 from kvgate_loadtest.reports.sheet import title
-from kvgate_loadtest.run import Run
+from kvgate_loadtest.run import LONG_PROMPT_TOKENS, Run
 
 _BLUE, _GREY, _RED = "#2563eb", "#64748b", "#dc2626"
 _FATES = {"good": ("#059669", "o"), "late": ("#d97706", "^"), "refused": (_GREY, "x"), "failed": (_RED, "+")}
@@ -132,7 +132,7 @@ def _draw_requests(first_token: Axes, stall: Axes, run: Run) -> None:
     for fate, results in by_fate.items():
         color, marker = _FATES[fate]
         times_s = [result.call.at_s for result in results]
-        sizes = [60 if result.call.prompt_tokens >= run.long_prompt_tokens else 12 for result in results]
+        sizes = [60 if result.call.prompt_tokens >= LONG_PROMPT_TOKENS else 12 for result in results]
         if fate in ("good", "late"):
             waits_s = [max(1e-3, (result.first_token_s or 0) - result.call.at_s) for result in results]
             stalls_s = [result.worst_stall_s for result in results]

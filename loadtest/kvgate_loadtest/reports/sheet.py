@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kvgate_loadtest.experiment import Experiment, Ramp, Trial
 from kvgate_loadtest.live.client import AnswerLength
 from kvgate_loadtest.reports.summary import percentiles
-from kvgate_loadtest.run import Run, Tally
+from kvgate_loadtest.run import LONG_PROMPT_TOKENS, Run, Tally
 
 _UNREAD = "-"
 _ANSWER_LENGTHS: dict[str | None, str] = {
@@ -71,7 +71,7 @@ def method(experiment: Experiment) -> Iterator[str]:
         levels.append(f"no stall over {slo.stall_s:g} s")
     yield from experiment.legend
     yield f"Good means {', '.join(levels)}."
-    yield f"Long prompts have {experiment.long_prompt_tokens:,} tokens or more."
+    yield f"Long prompts have {LONG_PROMPT_TOKENS:,} tokens or more."
     yield (
         f"Target: a pool of {capacity.pool_tokens:,} tokens, context {capacity.context_tokens:,}, "
         f"prefill {capacity.prefill_tokens_per_s:,.0f} tokens/s, {capacity.step_s * 1e3:.3g} ms a step."

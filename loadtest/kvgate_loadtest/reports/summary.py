@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from kvgate_loadtest.experiment import Experiment, Trial
-from kvgate_loadtest.run import Tally
+from kvgate_loadtest.run import LONG_PROMPT_TOKENS, Tally
 
 FORMAT_VERSION = 1
 PERCENTILES = (50, 90, 99)
@@ -16,14 +16,14 @@ PERCENTILES = (50, 90, 99)
 
 def summarize(experiment: Experiment) -> dict[str, Any]:
     summary = {
-        "format_version": FORMAT_VERSION,
+        "version": FORMAT_VERSION,
         "workload": experiment.workload,
         "seed": experiment.load.shape.seed,
         "measured_on": experiment.measured_on,
         "answer_length": experiment.answer_length,
         "capacity": asdict(experiment.load.capacity),
         "slo": msgspec.to_builtins(experiment.slo),
-        "long_prompt_tokens": experiment.long_prompt_tokens,
+        "long_prompt_tokens": LONG_PROMPT_TOKENS,
         "warnings": experiment.warnings,
         "runs": [_trial(trial) for trial in experiment.trials],
     }

@@ -41,7 +41,7 @@ async def check_backend(
     try:
         seen = await observe(backend, engine, pricing)
     except BackendError as error:
-        otherwise = "Check the address, and that the engine has finished loading."
+        otherwise = "Check that this is the engine's address, not a gate's, and that it has finished loading."
         change = request_checks.GIVE_KEY if error.is_key_refusal else otherwise
         failure = Finding("backend", Level.FAILED, f"It cannot be inspected: {error}.", change)
         return CheckReport(backend=backend.base_url, findings=[failure])

@@ -42,12 +42,16 @@ def _locate(model: str) -> Path:
 
 def _download(repo_id: str) -> Path:
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import GatedRepoError
+    from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
 
     try:
         return Path(hf_hub_download(repo_id, "config.json"))
     except GatedRepoError as error:
         raise PlanError(f"{repo_id} is gated: accept its licence on the Hub and set HF_TOKEN") from error
+    except LocalEntryNotFoundError as error:
+        raise PlanError(
+            f"{repo_id} is no file or folder here, and the Hub cannot be reached: give its config.json"
+        ) from error
     except Exception as error:  # The Hub client lets its HTTP library's errors through, and has had two.
         reason = str(error).strip().partition("\n")[0]
         raise PlanError(

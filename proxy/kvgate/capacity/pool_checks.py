@@ -25,7 +25,7 @@ def pool_size(seen: Observation) -> Finding:
     # A hybrid engine states the cost of a full context only, and a shorter one costs no more.
     bound = "at least " if pool.full_context_blocks else ""
     message = (
-        f"{pool.blocks:,} blocks of {pool.block_tokens} tokens, {pool.tokens:,} in all"
+        f"{pool.blocks:,} usable blocks of {pool.block_tokens} tokens, {pool.tokens:,} in all"
         + (f", on each of {ranks} data-parallel ranks" if ranks > 1 else "")
         + f". It holds {bound}"
         + ", ".join(f"{count:,} x {tokens:,}" for tokens, count in held.items())
@@ -75,7 +75,9 @@ def _compare(seen: Observation, plan: Plan) -> Finding:
         measured, planned = logged, plan.kv_cache_tokens
     else:
         measured, planned = _pool(seen).tokens, plan.blocks * plan.paging.block_tokens
-    message = f"Measured {measured:,} tokens; planned {planned:,} on {asked.gpus} x {asked.card.name}."
+    message = (
+        f"The engine reports {measured:,} tokens; planned {planned:,} on {asked.gpus} x {asked.card.name}."
+    )
     figures: dict[str, object] = {"measured_tokens": measured, "planned_tokens": planned}
     if abs(measured - planned) <= _PLAN_TOLERANCE * planned:
         return Finding("plan", Level.OK, message, figures=figures)

@@ -52,10 +52,13 @@ def print_findings(console: Console, title: str, findings: Iterable[Finding]) ->
     grid.add_column(no_wrap=True)
     grid.add_column(no_wrap=True)
     grid.add_column(overflow="fold")
+    advised = None
     for finding in findings:
         text = Text(printable(finding.message))
         if finding.change:
-            text.append(f"\n-> {printable(finding.change)}", "bold")
+            change = "As above." if finding.change == advised else printable(finding.change)
+            text.append(f"\n-> {change}", "bold")
+        advised = finding.change
         grid.add_row(Text(finding.level, _LEVEL_STYLES[finding.level]), finding.name.replace("_", " "), text)
     console.print(grid)
 

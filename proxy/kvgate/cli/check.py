@@ -1,4 +1,4 @@
-"""`kvgate check`."""
+"""`kvgate check`: what a live engine holds, and what to change."""
 
 import asyncio
 from typing import Any
@@ -7,20 +7,28 @@ import click
 from msgspec import structs
 
 from kvgate.backends.settings import BackendSettings
-from kvgate.capacity import flags, terminal
+from kvgate.capacity import terminal
 from kvgate.capacity.check_report import check_backend
 from kvgate.capacity.question import Question
-from kvgate.config.errors import ConfigError
+from kvgate.cli.shared.engine_flags import engine_options, given
+from kvgate.cli.shared.errors import user_errors
 from kvgate.config.load import load_config
+from kvgate.config.schema import Config
 from kvgate_policies.memory.cards import find_card
 
 
 @click.command()
 @click.option("--backend", "url", required=True, metavar="URL", help="The engine itself, not a gate.")
 @click.option("--config", "config_path", metavar="FILE", help="The gate's config, for its keys and `engine`.")
-@click.option("--api-key", help="The backend's key. KVGATE_BACKEND_API_KEY keeps it off the command line.")
-@click.option("--model", help="A Hub id, folder or config.json, if the engine's own path means nothing here.")
-@flags.engine_options
+@click.option(
+    "--api-key",
+    metavar="KEY",
+    help="The backend's key. KVGATE_BACKEND_API_KEY keeps it off the command line.",
+)
+@click.option(
+    "--model", metavar="MODEL", help="A Hub id, folder or config.json, if not the engine's own path."
+)
+@engine_options
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with sizes in bytes.")
 def check(
@@ -31,17 +39,13 @@ def check(
     It sends one request of a few tokens, and changes nothing. The exit status is 0 if no finding
     failed, 1 if one did, 2 for bad flags or config, and 3 if the backend cannot be inspected.
     """
-    stated = Question(**flags.given(options))
-    try:
+    stated = Question(**given(options))
+    with user_errors():
         config = load_config(config_path)
-        named = BackendSettings(url, config.backend_api_key)
-        backend = next((each for each in config.backends if each.base_url == named.base_url), named)
-        backend = BackendSettings(url, api_key or backend.api_key, backend.ca_file, backend.engine)
+        backend = _backend(url, api_key, config)
         if stated.gpu:
             find_card(stated.gpu)
-    except (ConfigError, ValueError) as error:
-        raise click.UsageError(terminal.printable(str(error))) from None
-    limits = flags.given({name: options[name] for name in ("max_num_batched_tokens", "max_num_seqs")})
+    limits = given({name: options[name] for name in ("max_num_batched_tokens", "max_num_seqs")})
     engine = structs.replace(config.engine.overridden_by(backend.engine), **limits)
     report = asyncio.run(check_backend(backend, engine, config.pricing, stated))
     if as_json:
@@ -51,3 +55,13 @@ def check(
         title = (report.backend, report.engine, report.engine_version, report.model)
         terminal.print_findings(console, " ".join(filter(None, title)), report.findings)
     raise SystemExit(report.exit_status(strict=strict))
+
+
+def _backend(url: str, api_key: str | None, config: Config) -> BackendSettings:
+    """With whatever the gate's config says about that address."""
+    try:
+        named = BackendSettings(url, config.backend_api_key)
+        known = next((each for each in config.backends if each.base_url == named.base_url), named)
+        return BackendSettings(url, api_key or known.api_key, known.ca_file, known.engine)
+    except ValueError as error:
+        raise click.UsageError(terminal.printable(str(error))) from None

@@ -13,8 +13,10 @@ import click
 from kvgate.backends.adapter import Facts
 from kvgate.backends.control import BackendError
 from kvgate.backends.settings import BackendSettings
-from kvgate.cli.experiment import EPILOG, POSITIVE, Options, shared_options, user_errors
-from kvgate.cli.gauge import Meter
+from kvgate.cli.shared import values
+from kvgate.cli.shared.errors import user_errors
+from kvgate.cli.shared.load_flags import EPILOG, Options, load_options
+from kvgate.cli.shared.meter import Meter
 from kvgate_loadtest.call import Call
 from kvgate_loadtest.errors import LoadError
 from kvgate_loadtest.experiment import Contender
@@ -51,9 +53,13 @@ class _Target:
 @click.option("--url", required=True, metavar="URL", help="An OpenAI-compatible endpoint, gated or not.")
 @click.option("--compare", metavar="URL", help="A second endpoint, which gets the same load afterwards.")
 @click.option("--backend", multiple=True, metavar="URL", help="An engine behind --url, to read its KV use.")
-@click.option("--label", multiple=True, help="A name for --url in reports. Repeat it for --compare.")
-@click.option("--model", default="", help="[default: the first that the endpoint lists]")
-@click.option("--api-key", envvar="KVGATE_API_KEY", show_envvar=True, help="Sent to every URL given.")
+@click.option(
+    "--label", multiple=True, metavar="NAME", help="A name for --url in reports. Repeat it for --compare."
+)
+@click.option("--model", default="", metavar="NAME", help="By default the first that the endpoint lists.")
+@click.option(
+    "--api-key", metavar="KEY", envvar="KVGATE_API_KEY", show_envvar=True, help="Sent to every URL given."
+)
 @click.option("--dcgm-url", metavar="URL", help="A DCGM exporter, for the memory of remote GPUs.")
 @click.option(
     "--answer-length",
@@ -62,9 +68,11 @@ class _Target:
     show_default=True,
     help="stop-after hides each length from the gate, and needs a simulated or weightless engine.",
 )
-@click.option("--timeout-s", type=POSITIVE, default=600.0, show_default=True, help="For each request.")
+@click.option(
+    "--timeout", "timeout_s", type=values.SECONDS, default=600, show_default=True, help="For each request."
+)
 @click.option("--allow-crash", is_flag=True, help="Send prompt logprobs, which can crash a bare server.")
-@shared_options
+@load_options
 def loadtest(
     url: str,
     compare: str | None,

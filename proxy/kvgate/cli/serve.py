@@ -1,8 +1,10 @@
-"""`kvgate serve`"""
+"""`kvgate serve`: the gate itself."""
 
 from functools import partial
 
 import click
+
+from kvgate.cli.shared.errors import user_errors
 
 
 @click.command()
@@ -31,7 +33,6 @@ def serve(
     Example:
       kvgate serve --backend http://127.0.0.1:8000
     """
-    from kvgate.config.errors import ConfigError
     from kvgate.config.load import load_config
     from kvgate.server.process import run
 
@@ -42,7 +43,5 @@ def serve(
         "server.admin_host": ("--admin-host", admin_host),
         "server.admin_port": ("--admin-port", admin_port),
     }
-    try:
+    with user_errors():
         run(partial(load_config, config_file, flags))
-    except ConfigError as error:
-        raise click.ClickException(str(error)) from None

@@ -5,11 +5,14 @@ from typing import Any
 
 import click
 
-from kvgate.cli.experiment import COUNT, EPILOG, POSITIVE, Options, shared_options, user_errors
+from kvgate.capacity.question import Question, deployment_for
+from kvgate.cli.shared import values
+from kvgate.cli.shared.errors import user_errors
+from kvgate.cli.shared.load_flags import EPILOG, Options, load_options
 from kvgate_loadtest.engine.card import PRESETS, Card
 from kvgate_loadtest.errors import LoadError
 from kvgate_loadtest.live.client import AnswerLength
-from kvgate_loadtest.what_if import BASELINES, capacity_of, contender
+from kvgate_loadtest.what_if import BASELINES, capacity_of, contender, planned_card
 from kvgate_policies.settings import Policy
 
 _RAMP_STEP_S = 300.0
@@ -21,35 +24,39 @@ _RAMP_STEP_S = 300.0
     "policies",
     multiple=True,
     type=click.Choice([*BASELINES, *(policy.value for policy in Policy)]),
-    help="What to compare; repeat it. [default: bare, limits, cap and the gate]",
+    metavar="NAME",
+    help=f"What to compare, repeated: {', '.join([*BASELINES, *Policy])}. By default the first four.",
 )
-@click.option("--cap", type=COUNT, help="Requests in flight under `cap` and `limits`. [default: by the pool]")
-@click.option("--preset", type=click.Choice(list(PRESETS)), help="A ready-made card. [default: default]")
-@click.option("--model", help="With --gpu: plan the card for this hub id, folder or config.json.")
-@click.option("--gpu", help="A GPU that `kvgate plan` knows.")
-@click.option("--tp", type=COUNT, default=1, help="Tensor-parallel size, with --model.")
-@click.option("--vocab-size", type=COUNT, help="The vocabulary, which sizes prompt logprobs' scratch memory.")
-@click.option("--scratch-bytes", type=POSITIVE, help="Free memory outside the pool. [default: 1.7e9]")
-@shared_options
+@click.option("--cap", type=values.COUNT, help="Requests in flight under `cap` and `limits`.")
+@click.option("--preset", type=click.Choice(list(PRESETS)), help="A ready-made card.")
+@click.option("--model", metavar="MODEL", help="Plan the card for this Hub id, folder or config.json.")
+@click.option("--gpu", metavar="CARD", help="With --model: a card's name, such as H100-80GB.")
+@click.option("--tp", "--tensor-parallel-size", "tp", type=values.GPUS, help="With --model.")
+@click.option("--vocab-size", type=values.COUNT, help="Sizes the spike of prompt logprobs.")
+@click.option("--scratch-bytes", type=values.MEMORY, help="Free memory outside the pool, such as 1.7GB.")
+@load_options
 def simulate(
     policies: tuple[str, ...],
     cap: int | None,
     preset: str | None,
     model: str | None,
     gpu: str | None,
-    tp: int,
+    tp: int | None,
     vocab_size: int | None,
-    scratch_bytes: float | None,
+    scratch_bytes: int | None,
     **shared: Any,
 ) -> None:
     """Play a workload against the simulated engine, with no server and faster than real time."""
     options = Options(**shared)
-    if bool(model) != bool(gpu) or (model and preset):
-        raise click.UsageError("Give --model and --gpu together, and then no --preset.")
+    if (model or gpu or tp) and (preset or not (model and gpu)):
+        raise click.UsageError("The card is either --preset, or --model and --gpu with perhaps --tp.")
     with user_errors():
         source, settings = options.source(), options.settings()
         if model and gpu:
-            card, name = _planned(model, gpu, tp, options.context_tokens), f"{tp} x {gpu}"
+            question = Question(model=model, gpu=gpu, tp=tp or 1, max_model_len=options.context_tokens)
+            deployment = deployment_for(question)
+            card = planned_card(deployment, may_shorten=options.context_tokens is None)
+            name = f"{deployment.gpus} x {deployment.card.name}"
         else:
             card, name = PRESETS[preset or "default"], f"{preset or 'default'} card"
         card = replace(
@@ -63,26 +70,6 @@ def simulate(
         names = dict.fromkeys(policies or (*BASELINES, settings.policy.value))
         contenders = [contender(name, card, settings, cap, options.seed) for name in names]
         options.conduct(experiment, contenders, judged=contenders[-1].label)
-
-
-def _planned(model: str, gpu: str, tp: int, context_tokens: int | None) -> Card:
-    from kvgate.capacity.estimate import estimate_engine
-
-    try:
-        engine = estimate_engine(model, gpu, tp, context_tokens)
-        return Card(
-            step_s=engine.step_s,
-            prefill_token_s=engine.prefill_token_s,
-            attention_pair_s=engine.attention_pair_s,
-            context_token_s=engine.context_token_s,
-            pool_tokens=engine.pool_tokens,
-            context_tokens=engine.context_tokens,
-            vocab_size=engine.vocab_size,
-            step_tokens=engine.step_tokens,
-            max_sequences=engine.max_sequences,
-        )
-    except ValueError as error:
-        raise LoadError(str(error)) from error
 
 
 def _overridden(card: Card, options: Options) -> Card:

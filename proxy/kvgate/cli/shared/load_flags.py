@@ -1,28 +1,24 @@
 """The flags and the reports that `loadtest` and `simulate` share."""
 
 import json
-import math
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import cast
 
 import click
 from msgspec import inspect, structs
 from rich.console import Console
 
+from kvgate.cli.shared import values
 from kvgate.config.convert import convert
-from kvgate.config.errors import ConfigError
 from kvgate.config.load import load_config
 from kvgate.config.tree import read_file
 from kvgate_loadtest.errors import LoadError
 from kvgate_loadtest.experiment import DEFAULT_RAMP_GOODPUT, DEFAULT_SLO, Contender, Experiment, Ramp
 from kvgate_loadtest.reports.summary import summarize
 from kvgate_loadtest.reports.terminal import show_progress, show_results
-from kvgate_loadtest.run import LONG_PROMPT_TOKENS
 from kvgate_loadtest.traces.cells import SECONDS_PER
 from kvgate_loadtest.traces.columns import Layout
 from kvgate_loadtest.workloads.builtin import BUILT_IN
@@ -31,52 +27,19 @@ from kvgate_loadtest.workloads.load import Load, Shape, Source
 from kvgate_loadtest.workloads.synthetic import Synthetic
 from kvgate_policies.settings import Settings, Slo
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 EPILOG = "\b\nWORKLOAD is a trace, a .yaml workload file, or one of:\n" + "\n".join(
     f"  {name:10} {streams.__doc__}" for name, streams in BUILT_IN.items()
 )
 
 
-class _Number(click.FloatRange):
-    """A range that `nan` cannot slip through."""
-
-    name = "number"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        number: float = super().convert(value, param, ctx)
-        if not math.isfinite(number):
-            self.fail(f"{value} is not a finite number.", param, ctx)
-        return number
-
-
-class _Output(click.Path):
-    """Checked before the run, so that a slip does not cost its results."""
-
-    def __init__(self, *suffixes: str) -> None:
-        super().__init__(dir_okay=False, writable=True, path_type=Path)
-        self._suffixes = suffixes
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        path = cast(Path, super().convert(value, param, ctx))
-        if path.suffix.lower() not in self._suffixes:
-            self.fail(f"the name must end in {' or '.join(self._suffixes)}.", param, ctx)
-        if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-            self.fail(f"{path.parent} is not a folder that can be written to.", param, ctx)
-        return path
-
-
-POSITIVE = _Number(0, min_open=True)
-COUNT = click.IntRange(1)
-
-_OPTIONS = (
+load_options = values.together(
     click.argument("workload"),
-    click.option("--seed", default=0, help="The same seed gives the same requests."),
-    click.option("--duration", "duration_s", type=POSITIVE, help="Seconds of arrivals, in each run."),
-    click.option("--start", "start_s", type=_Number(0), default=0.0, help="Seconds of a trace to skip."),
-    click.option("--max-requests", type=COUNT, help="Stop after this many requests."),
-    click.option("--rate", type=POSITIVE, help="Requests a second, in place of the workload's own times."),
-    click.option("--scale", type=POSITIVE, default=1.0, help="Play the arrivals this many times faster."),
+    click.option("--seed", default=0, metavar="N", help="The same seed gives the same requests."),
+    click.option("--duration", "duration_s", type=values.SECONDS, help="Of arrivals, in each run."),
+    click.option("--start", "start_s", type=values.SECONDS_OR_ZERO, default=0.0, help="Skip this much."),
+    click.option("--max-requests", type=values.COUNT, help="Stop after this many requests."),
+    click.option("--rate", type=values.POSITIVE, help="Requests a second, in place of the workload's times."),
+    click.option("--scale", type=values.POSITIVE, default=1.0, help="Play this many times faster."),
     click.option(
         "--ramp",
         type=click.Choice([ramp.value for ramp in Ramp]),
@@ -84,54 +47,49 @@ _OPTIONS = (
         flag_value=Ramp.RATE.value,
         help="Raise the rate (the default) or the prompts' length until goodput falls.",
     ),
-    click.option("--input-column", help="A trace's column of prompt tokens."),
-    click.option("--output-column", help="A trace's column of answer tokens."),
-    click.option("--time-column", help="A trace's column of arrival times."),
-    click.option(
-        "--time-unit", type=click.Choice(list(SECONDS_PER)), help="What a trace's numeric times count."
-    ),
+    click.option("--input-column", metavar="NAME", help="A trace's column of prompt tokens."),
+    click.option("--output-column", metavar="NAME", help="A trace's column of answer tokens."),
+    click.option("--time-column", metavar="NAME", help="A trace's column of arrival times."),
+    click.option("--time-unit", type=click.Choice(list(SECONDS_PER)), help="Of a trace's numeric times."),
     click.option("--date-order", type=click.Choice(["dmy", "mdy"]), help="How to read 01/02/2024."),
-    click.option("--pool-tokens", type=click.IntRange(256), help="The KV pool."),
-    click.option("--context-tokens", type=click.IntRange(128), help="The context limit."),
-    click.option("--prefill-rate", type=POSITIVE, help="Prompt tokens a second."),
-    click.option("--step-ms", type=POSITIVE, help="The time between tokens on an idle engine."),
+    click.option("--pool-tokens", type=values.tokens(least=256), help="The engine's KV pool."),
     click.option(
-        "--config", type=click.Path(path_type=Path), help="A gate's config, for its `slo` and policy."
+        "--max-model-len", "context_tokens", type=values.tokens(least=128), help="Its context limit."
     ),
-    click.option("--ttft-s", type=POSITIVE, help="The longest good wait for a first token. [default: 5]"),
+    click.option("--prefill-rate", type=values.POSITIVE, help="Its prompt tokens a second."),
+    click.option("--step-ms", type=values.POSITIVE, help="Its time between tokens when idle."),
+    click.option("--config", type=Path, metavar="FILE", help="A gate's config, for its `slo` and policy."),
     click.option(
-        "--ttft-per-prompt-token-s", type=_Number(0), help="Added for each token. [default: 0.0015]"
+        "--ttft-s",
+        type=values.SECONDS,
+        help=f"The longest good wait for a first token.  [default: {DEFAULT_SLO.ttft_s:g}]",
     ),
     click.option(
-        "--tpot-s", type=POSITIVE, help="The longest good mean time between tokens. [default: 0.25]"
+        "--ttft-per-prompt-token-s",
+        type=values.SECONDS_OR_ZERO,
+        help=f"Added to that for each prompt token.  [default: {DEFAULT_SLO.ttft_per_prompt_token_s:g}]",
     ),
-    click.option("--stall-s", type=POSITIVE, help="The longest good gap in a stream. [default: 3]"),
     click.option(
-        "--long-prompt-tokens", type=COUNT, default=LONG_PROMPT_TOKENS, help="Where long prompts begin."
+        "--tpot-s",
+        type=values.SECONDS,
+        help=f"The longest good mean time between tokens.  [default: {DEFAULT_SLO.tpot_s:g}]",
     ),
-    click.option("--min-goodput", type=_Number(0, 1), help="Exit 1 below this share. A ramp's goal, or 0.9."),
+    click.option(
+        "--stall-s",
+        type=values.SECONDS,
+        help=f"The longest good gap in a stream.  [default: {DEFAULT_SLO.stall_s:g}]",
+    ),
+    click.option(
+        "--min-goodput",
+        type=values.Number("share", "from 0 to 1, such as 0.9", lambda share: 0 <= share <= 1),
+        help=f"Exit 1 below this. Also the goal of --ramp, which is {DEFAULT_RAMP_GOODPUT} without it.",
+    ),
     click.option("--json", "as_json", is_flag=True, help="Print JSON on standard output."),
-    click.option("--report", type=_Output(".html", ".htm"), help="Write a self-contained HTML page."),
-    click.option("--plot", type=_Output(".png", ".svg"), help="Write the main plot as PNG or SVG."),
+    click.option(
+        "--report", type=values.OutputFile(".html", ".htm"), help="Write a self-contained HTML page."
+    ),
+    click.option("--plot", type=values.OutputFile(".png", ".svg"), help="Write the main plot as PNG or SVG."),
 )
-
-
-def shared_options(command: F) -> F:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
-
-
-class _CannotRunError(click.ClickException):
-    exit_code = 2  # 1 is kept for a missed threshold
-
-
-@contextmanager
-def user_errors() -> Iterator[None]:
-    try:
-        yield
-    except (LoadError, ConfigError) as error:
-        raise _CannotRunError(str(error)) from error
 
 
 @dataclass(frozen=True)
@@ -158,7 +116,6 @@ class Options:
     ttft_per_prompt_token_s: float | None
     tpot_s: float | None
     stall_s: float | None
-    long_prompt_tokens: int
     min_goodput: float | None
     as_json: bool
     report: Path | None
@@ -203,7 +160,6 @@ class Options:
             measured_on,
             Load(source, capacity, shape),
             self.settings().slo,
-            long_prompt_tokens=self.long_prompt_tokens,
             ramp=Ramp(self.ramp) if self.ramp else None,
             ramp_goodput=DEFAULT_RAMP_GOODPUT if self.min_goodput is None else self.min_goodput,
         )

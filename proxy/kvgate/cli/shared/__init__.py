@@ -1,0 +1,1 @@
+"""What the commands are built from. Each module of the package above is one command."""
