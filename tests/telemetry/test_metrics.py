@@ -1,5 +1,6 @@
 import re
 from dataclasses import replace
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -109,3 +110,10 @@ def test_the_docs_list_every_metric_with_its_type_and_labels(observed):
     }
     rows = re.findall(r"^\| `(kvgate_\w+)` \| (\w+) \|([^|]*)\|", DOCS.read_text(), re.M)
     assert {(name, kind, frozenset(re.findall(r"\w+", labels))) for name, kind, labels in rows} == exported
+
+
+def test_every_reason_to_wait_is_explained_in_the_manual_and_on_the_page():
+    section = DOCS.read_text().split("### Why a request waits")[1].split("###")[0]
+    script = (files("kvgate.telemetry") / "page" / "requests.js").read_text()
+    assert set(re.findall(r"^\| `(\w+)`", section, re.M)) == set(Wait) - {Wait.NONE}
+    assert set(re.findall(r'^  (\w+): "', script, re.M)) == set(Wait)

@@ -9,6 +9,7 @@ const WAITS = {
   turn: "its turn",
   memory: "KV memory",
   prefill: "prefill time",
+  decode: "decode time",
   slots: "a sequence slot",
   scratch: "scratch memory",
   drain: "a larger request",
