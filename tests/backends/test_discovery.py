@@ -139,8 +139,22 @@ async def test_other_engines_need_a_typed_in_pool(serve, make):
     stub = await serve(make())
     with pytest.raises(BackendError, match=r"engine\.pool_tokens"):
         await discover(stub.url)
-    facts = await discover(stub.url, engine=EngineSettings(pool_tokens=32_000, context_tokens=2048))
-    assert (facts.pools[0].tokens, facts.pools[0].context_tokens) == (32_000, 2048)
+    facts = await discover(stub.url, engine=EngineSettings(pool_tokens=32_000, context_tokens=8192))
+    assert (facts.pools[0].tokens, facts.pools[0].context_tokens) == (32_000, 8192)
+
+
+async def test_a_typed_in_context_is_never_below_the_engines_own(engine):
+    facts = await discover(engine.url, engine=EngineSettings(context_tokens=100))
+    assert facts.pools[0].context_tokens == engine.card.context_tokens
+
+
+@pytest.mark.parametrize(
+    ("path", "is_location"),
+    [("simulated", False), ("my model/2", False), ("org/model", True), ("/models/a", True), ("./a", True)],
+)
+async def test_a_bare_name_is_no_place_to_look_for_files(serve, path, is_location):
+    facts = await discover((await serve(servers.sglang(model_path=path))).url)
+    assert facts.model_location == (path if is_location else None)
 
 
 async def test_tensorrt_llms_records_are_left_for_their_readers(serve):

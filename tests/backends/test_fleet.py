@@ -9,6 +9,7 @@ import pytest
 
 from kvgate.backends import monitor
 from kvgate.backends.backend import Fault
+from kvgate.backends.fleet import model_cards
 from kvgate.backends.settings import BackendSettings, EngineSettings
 from kvgate.backends.status import State
 from kvgate_loadtest.engine.card import Card
@@ -256,7 +257,7 @@ async def test_models_are_the_union(start_engine, watch):
         await start_engine(model="b"),
     ]
     watched = await watch(*(engine.url for engine in engines))
-    assert [card["id"] for card in watched.fleet.model_cards()] == ["a", "a-sql", "b"]
+    assert [card["id"] for card in model_cards(watched.fleet.configured)] == ["a", "a-sql", "b"]
     assert [backend.name for backend in watched.fleet.serving("a")] == [engines[0].url, engines[1].url]
 
 
@@ -307,7 +308,8 @@ async def test_keyed_vllm_serves_without_a_key_of_the_gates(start_engine, watch)
     assert watched.backend.facts.pools[0].context_tokens == 32_768
     assert not await watched.backend.accepts("Bearer wrong")
     assert await watched.backend.accepts("Bearer right")
-    assert {card["id"] for card in watched.fleet.model_cards()} == {"simulated", "sql", "law"}
+    assert {card["id"] for card in model_cards(watched.fleet.configured)} == {"simulated", "sql"}
+    assert not [seen for seen in engines[1].requests if "Authorization" in seen.headers]
 
 
 async def test_keyed_sglang_is_measured_with_the_first_good_key(serve, watch):

@@ -119,6 +119,14 @@ async def test_a_config_that_cannot_be_read_is_said(engine, watch, tmp_path):
     assert "engine.vocab_size" in watched.status.scratch.unguarded
 
 
+async def test_a_bare_model_name_is_not_looked_up(engine, watch, monkeypatch):
+    looked_up = []
+    monkeypatch.setattr("kvgate.backends.guard.load_model_config", looked_up.append)
+    watched = await watch(engine.url, scratch_bytes=TIGHT)
+    assert "does not say where its files are" in watched.status.scratch.unguarded
+    assert not looked_up
+
+
 async def test_a_reload_changes_the_limits(engine, watch):
     watched = await watch(engine.url, scratch_bytes=TIGHT, **OLDER_RUNNER)
     assert refusal(watched)

@@ -32,6 +32,20 @@ async def test_keyed_sglang_needs_no_setting(serve, post):
         assert stub.bodies("/v1/chat/completions") == [CHAT]
 
 
+async def test_one_key_measures_every_keyed_sglang(serve, post):
+    stubs = [await serve(servers.sglang("right")) for _ in range(2)]
+    async with running_gate(*stubs) as gate:
+        assert (await post(f"{gate.url}/v1/chat/completions", CHAT, "right"))[0] == 200
+        assert all(backend.up for backend in gate.fleet.configured)
+
+
+async def test_an_engine_other_than_vllm_judges_an_unlisted_model_name(serve, post):
+    stub, request = await serve(servers.sglang()), CHAT | {"model": "default"}
+    async with running_gate(stub) as gate:
+        assert (await post(f"{gate.url}/v1/chat/completions", request))[0] == 200
+    assert stub.bodies("/v1/chat/completions") == [request]
+
+
 async def test_sglangs_input_logprobs_are_priced(serve, post):
     stub = await serve(servers.sglang())
     async with running_gate(stub, engine={"scratch_bytes": 1_700_000_000, "vocab_size": 151_936}) as gate:

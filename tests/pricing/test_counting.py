@@ -54,25 +54,6 @@ async def test_each_kind_of_request_must_earn_its_own_trust(load, backend):
     assert await quote(pricer, chat(say("user", "Hello"), chat_template_kwargs={"a": 1})) is None
 
 
-async def test_trust_is_earned_even_by_requests_that_end_before_their_count(load, backend):
-    pricer, asked = await load(), asyncio.Event()
-
-    async def slow(body):
-        asked.set()
-        await asyncio.sleep(0)
-        await asyncio.sleep(0)
-        return await backend(body)
-
-    for _ in range(AGREEMENTS_NEEDED):
-        asked.clear()
-        counting = asyncio.create_task(pricer.count(await read(pricer, HELLO), MODEL, slow))
-        await asked.wait()
-        counting.cancel()
-        await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()})
-        assert counting.cancelled()
-    assert await quote(pricer, HELLO) == 7
-
-
 async def test_a_template_may_mark_text_for_training(load, backend):
     pricer = await load("{%- generation %}" + TEMPLATE + "{% endgeneration -%}")
     await price(pricer, HELLO, backend, AGREEMENTS_NEEDED)

@@ -93,8 +93,9 @@ async def test_count_equals_usage(
 async def test_a_prompt_that_vllm_rejects_costs_nothing(name, session, vllm_url, local_pricers):
     server = Server(session, vllm_url)
     path, fields = shapes.REJECTED[name]
-    _, price = await server.price(local_pricers["stock"], path, encoded(fields))
-    assert (price.prompt_tokens, price.answer_limit, price.prompt_logprobs) == (1, 0, None)
+    request, price = await server.price(local_pricers["stock"], path, encoded(fields))
+    assert request.will_be_rejected
+    assert price.longest_prompt_tokens > SMOL.context_tokens
     assert (await server.post(path, encoded(fields)))[0] == 400
 
 

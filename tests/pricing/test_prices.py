@@ -209,11 +209,19 @@ def too_long(limit):
     return 400, b'{"error":{"message":"This model\'s maximum context length is %d tokens. However' % limit
 
 
-async def test_only_a_prompt_that_is_sure_to_be_rejected_goes_free(price, backend):
-    async def tokens(shape, model=MODEL):
-        return (await price(shape, model)).prompt_tokens
+async def test_only_vllm_is_trusted_to_truncate(price):
+    shape = completion("a" * 5000, truncate_prompt_tokens=10)
+    assert (await price(shape)).prompt_tokens == 10
+    assert (await price(shape, MODEL._replace(is_vllm=False))).prompt_tokens == 5000
 
-    assert await tokens(completion("a" * 10_001)) == 1
+
+async def test_only_a_prompt_that_is_sure_to_be_rejected_goes_free(pricer, backend):
+    async def tokens(shape, model=MODEL):
+        request = await read(pricer, shape)
+        price = await pricer.count(request, model, backend)
+        return ("free", price.prompt_tokens, price.exact) if request.will_be_rejected else price.prompt_tokens
+
+    assert await tokens(completion("a" * 12_000)) == ("free", 12_000, True)
     assert await tokens(completion("a" * 10_000)) == 9_999
     assert await tokens(completion("a" * 10_001), MODEL._replace(is_vllm=False)) == 9_999
     assert await tokens((EMBEDDINGS, {"input": "a" * 10_001})) == 10_000
@@ -221,7 +229,7 @@ async def test_only_a_prompt_that_is_sure_to_be_rejected_goes_free(price, backen
         await tokens(chat(HELLO, echo=True, kv_transfer_params={"prompt_token_ids": [1] * 10_001})) == 9_999
     )
     backend.reply = too_long(20_000)
-    assert await tokens(completion("a" * 30_000)) == 1
+    assert await tokens(completion("a" * 30_000)) == ("free", 10_001, False)
     assert await tokens(completion("a" * 30_000, truncate_prompt_tokens=4000)) == 4000
     backend.reply = too_long(5000)
     assert await tokens(completion("a" * 6000)) == 6004

@@ -66,7 +66,7 @@ async def test_a_refusal_uses_its_routes_envelope(gate):
 
 async def test_closed_routes_stay_closed_in_every_spelling(gate, engine):
     before = len(engine.requests)
-    for path in ("/sleep", "/v1/../sleep", "/v1/%63ompletions", "/v1/completions/", "//v1/completions"):
+    for path in ("/sleep", "/v1/../sleep", "/v1/%63ompletions", "/sleep/", "//v1/completions"):
         async with raw(gate, wire(completion(), path)) as (reader, _):
             assert await reader.readline() == b"HTTP/1.1 404 Not Found\r\n"
     assert len(engine.requests) == before

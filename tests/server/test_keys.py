@@ -65,6 +65,23 @@ async def test_a_key_for_one_model_is_no_key_for_another(start_engine, start_gat
     assert (await send(gate, body=completion(model="paid"), headers=bearer("k"))).status == 200
 
 
+async def test_a_borrowed_key_reaches_replicas_and_no_other_backend(start_engine, start_gate):
+    first, replica = [await start_engine(model="one", api_key="k1") for _ in range(2)]
+    other = await start_engine(model="other", api_key="k2")
+    gate = await start_gate(first, replica, other)
+    assert (await send(gate, body=completion(model="one"), headers=bearer("k1"))).status == 200
+    await gate.fleet.refresh_models()
+    assert [backend.awaits_key for backend in gate.fleet.configured] == [False, False, True]
+    assert not key_checks(other, "k1")
+    assert (await send(gate, body=completion(model="other"), headers=bearer("k2"))).status == 200
+
+
+async def test_the_model_list_holds_only_what_the_key_opens(start_engine, start_gate):
+    gate = await start_gate(await start_engine(model="free"), await start_engine(model="paid", api_key="k"))
+    for headers, names in ((bearer("k"), ["free", "paid"]), (bearer("wrong"), ["free"]), ({}, ["free"])):
+        assert [card["id"] for card in (await get(gate, "/v1/models", headers=headers)).json["data"]] == names
+
+
 async def test_held_keys_are_checked_before_the_body_is_read(holding_gate):
     for key in ("", "acme", "acme-1 acme-2", "engine-secret"):
         async with raw(holding_gate, head(1000, "/v1/completions", f"x-api-key: {key}")) as (reader, _):

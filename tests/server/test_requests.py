@@ -187,6 +187,25 @@ async def test_a_compressed_body_reaches_the_engine_plain(gate, engine):
     assert "Content-Encoding" not in generations(engine)[-1].headers
 
 
+async def test_a_charset_given_as_the_encoding_is_ignored(gate):
+    assert (await send(gate, headers={"Content-Encoding": "UTF-8"})).status == 200
+
+
+async def test_a_trailing_slash_is_redirected(gate, engine):
+    answer = await send(gate, f"{COMPLETIONS}/?a=%26", allow_redirects=False)
+    assert (answer.status, answer.headers["Location"]) == (307, f"{COMPLETIONS}?a=%26")
+    assert not generations(engine)
+
+
+@pytest.mark.parametrize("prompt", [ids(5000), " word" * 5000])
+async def test_a_prompt_over_the_context_waits_for_no_room_and_is_logged_at_its_size(start_full_gate, prompt):
+    gate, _, _ = await start_full_gate()
+    answer = await send(gate, body=completion(7, prompt))
+    assert (answer.status, answer.code) == (400, 400)
+    assert answer.headers["x-kvgate-price"] == "prompt_tokens=5000, answer_limit=7, sequences=1"
+    assert gate.records[0].prompt_tokens == 5000
+
+
 async def test_a_client_that_expects_100_continue_gets_it(gate):
     body = json.dumps(completion()).encode()
     async with raw(gate, head(len(body), COMPLETIONS, "Expect: 100-continue")) as (reader, writer):

@@ -1,5 +1,6 @@
 """The little that the gate needs of an engine. The defaults suit any OpenAI-compatible server."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ Card = dict[str, Any]
 """One entry of `/v1/models`, kept whole so that it can be served again."""
 
 _TOKENIZE_TIMEOUT_S = 60.0
+_FOLDER_OR_REPOSITORY = re.compile(r"[/.~].*|[\w.-]+/[\w./-]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,11 @@ class Facts:
     @property
     def models(self) -> frozenset[str]:
         return frozenset().union(*(pool.models for pool in self.pools.values()))
+
+    @property
+    def model_location(self) -> str | None:
+        """`model_path`, unless it is a bare word: a name to serve it under, not worth a call to the Hub."""
+        return self.model_path if _FOLDER_OR_REPOSITORY.fullmatch(self.model_path or "") else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +126,8 @@ class Adapter(ABC):
         engine = self.engine
         tokens = engine.pool_tokens or tokens
         block_tokens = engine.block_tokens or block_tokens or 16
-        context_tokens = engine.context_tokens or context_tokens
+        # Prices stop at the context, so a limit below the engine's own would let long prompts in cheaply.
+        context_tokens = max(engine.context_tokens or 0, context_tokens or 0)
         if not tokens or tokens < block_tokens:
             raise BackendError(f"cannot read the KV pool: {why_no_pool}. Set engine.pool_tokens by hand")
         if not context_tokens:

@@ -1,6 +1,6 @@
 """One backend, as a request's handler sees it."""
 
-from collections.abc import Awaitable, Callable, Hashable, KeysView
+from collections.abc import Callable, Hashable, KeysView
 from enum import Enum, auto
 from ssl import SSLContext
 from time import monotonic
@@ -32,18 +32,6 @@ class Fault(Enum):
     """A 500, or an error event in a stream."""
 
 
-class KeyLoan:
-    """The client key that a backend last accepted, for reading backends that the gate has no key to."""
-
-    def __init__(self, put_to_use: Callable[[], Awaitable[None]]) -> None:
-        self.authorization: str | None = None
-        self._put_to_use = put_to_use
-
-    async def offer(self, authorization: str) -> None:
-        self.authorization = authorization
-        await self._put_to_use()
-
-
 class Backend:
     def __init__(
         self,
@@ -53,21 +41,14 @@ class Backend:
         *,
         session: aiohttp.ClientSession,
         audience: Audience,
-        loan: KeyLoan,
         hung: Callable[["Backend"], None],
     ) -> None:
         self.name = settings.base_url
         self.settings = settings
-        self._loan = loan
         self._control = Control(session, self.name, tls)
         self.standing = Standing(self.name, audience)
         self.monitor = Monitor(
-            self.standing,
-            session,
-            self._control,
-            engine,
-            keys=lambda: (self.settings.authorization, loan.authorization),
-            hung=lambda: hung(self),
+            self.standing, session, self._control, engine, settings.authorization, hung=lambda: hung(self)
         )
         self._unavailable_in_a_row = 0
 
@@ -90,6 +71,11 @@ class Backend:
         return self.monitor.wants_key
 
     @property
+    def awaits_key(self) -> bool:
+        """It is running, and the gate cannot list its models until a client's key opens it."""
+        return self.monitor.lacks_key and self.standing.state in (State.UP, State.NEEDS_KEY)
+
+    @property
     def facts(self) -> Facts | None:
         return self.standing.facts
 
@@ -102,10 +88,10 @@ class Backend:
         return adapter.headers(facts, rank, priority) if adapter and facts else {}
 
     async def accepts(self, authorization: str | None) -> bool:
-        """Ask about a client's key. A good one also measures the backends that were waiting for one."""
+        """Ask about a client's key. A good one is kept for this backend's control calls, and no other's."""
         accepted = await accepts_key(self._control, authorization)
         if accepted and authorization and self.wants_key is not False:
-            await self._loan.offer(authorization)
+            await self.monitor.borrow(authorization)
         return accepted
 
     async def tokenize(self, body: bytes, authorization: str | None) -> tuple[int, bytes]:
@@ -139,7 +125,7 @@ class Backend:
         self._control.tls = tls
         if (settings, engine) != (self.settings, self.engine):
             self.settings = settings
-            self.monitor.reconfigure(engine)
+            self.monitor.reconfigure(engine, settings.authorization)
 
     def status(self) -> BackendStatus:
         standing, monitor, facts = self.standing, self.monitor, self.facts

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import ipaddress
 import os
 import ssl
 from collections.abc import Mapping
@@ -61,6 +62,13 @@ def new_session() -> aiohttp.ClientSession:
         cookie_jar=aiohttp.DummyCookieJar(),
         headers={"Accept-Encoding": "identity"},
     )
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def trust(ca_file: str | None) -> ssl.SSLContext | None:

@@ -7,9 +7,9 @@ from time import monotonic
 from typing import Self
 
 from kvgate.backends.adapter import Card
-from kvgate.backends.backend import Backend, KeyLoan
+from kvgate.backends.backend import Backend
 from kvgate.backends.control import new_session, trust
-from kvgate.backends.monitor import IDLE_INTERVAL_S
+from kvgate.backends.monitor import IDLE_INTERVAL_S, REFRESH_WAIT_S
 from kvgate.backends.settings import BackendSettings, EngineSettings
 from kvgate.backends.standing import Audience
 from kvgate.backends.status import BackendStatus, State
@@ -18,7 +18,6 @@ from kvgate_policies.scheduler import Scheduler
 from kvgate_policies.ticket import Refusal, Ticket
 
 _REFRESH_INTERVAL_S = 1.0
-_REFRESH_WAIT_S = 3.0
 
 
 class Fleet:
@@ -32,7 +31,6 @@ class Fleet:
         self._quarantine = Quarantine()
         self._audience = Audience(scheduler, self._quarantine, changed)
         self._hung = hung
-        self._loan = KeyLoan(self._use_lent_key)
         self._retirements: dict[str, asyncio.Task[None]] = {}
         self._monitors: dict[str, asyncio.Task[None]] = {}
         self._refreshed_s = -math.inf
@@ -63,13 +61,7 @@ class Fleet:
                 self.backends[name].reconfigure(settings, tls, its_engine)
                 continue
             backend = self.backends[name] = Backend(
-                settings,
-                tls,
-                its_engine,
-                session=self._session,
-                audience=self._audience,
-                loan=self._loan,
-                hung=self._hung,
+                settings, tls, its_engine, session=self._session, audience=self._audience, hung=self._hung
             )
             self._monitors[name] = asyncio.create_task(backend.monitor.run())
 
@@ -78,23 +70,30 @@ class Fleet:
         """A backend that waits for a client's key counts, or a load balancer would never send one."""
         return any(b.standing.state in (State.UP, State.NEEDS_KEY) for b in self.backends.values())
 
+    @property
+    def configured(self) -> list[Backend]:
+        return [backend for backend in self.backends.values() if backend.standing.state is not State.REMOVED]
+
     def serving(self, model: str) -> list[Backend]:
         """Those last known to serve a model, the ones that are up first."""
-        found = (backend for backend in self._configured() if backend.facts and model in backend.facts.models)
+        found = (backend for backend in self.configured if backend.facts and model in backend.facts.models)
         return sorted(found, key=lambda backend: not backend.up)
 
-    def model_cards(self) -> list[Card]:
-        cards: dict[str, Card] = {}
-        for backend in sorted(self._configured(), key=lambda backend: not backend.up):
-            for card in backend.facts.cards if backend.facts else ():
-                cards.setdefault(card["id"], card)
-        return list(cards.values())
+    def awaiting_key(self, model: str | None) -> list[Backend]:
+        """Those that wait for a client's key, and that a request for this model might go to."""
+        awaiting = [backend for backend in self.backends.values() if backend.awaits_key]
+        if not (awaiting and model and (serving := self.serving(model))):
+            return awaiting
+        # Without a key a backend shows at most its base model, and the name may be an adapter's.
+        family = frozenset().union(*(backend.facts.models for backend in serving if backend.facts))
+        return [backend for backend in awaiting if backend.facts is None or backend.facts.models & family]
 
     async def refresh_models(self) -> None:
         """Look for adapters loaded a moment ago. Unknown names cannot make it happen often."""
         if monotonic() - self._refreshed_s >= _REFRESH_INTERVAL_S:
             self._refreshed_s = monotonic()
-            await self._refresh(backend for backend in self._configured() if backend.up)
+            if refreshes := [backend.monitor.refresh() for backend in self.backends.values() if backend.up]:
+                await asyncio.wait(refreshes, timeout=REFRESH_WAIT_S)
 
     def held_back(self, ticket: Ticket, fingerprint: Hashable) -> Refusal | None:
         """Ask before queueing and again before sending: a retry may queue before a death is noticed."""
@@ -106,16 +105,6 @@ class Fleet:
     def status(self) -> list[BackendStatus]:
         return [backend.status() for backend in self.backends.values()]
 
-    def _configured(self) -> list[Backend]:
-        return [backend for name, backend in self.backends.items() if name not in self._retirements]
-
-    async def _use_lent_key(self) -> None:
-        await self._refresh(b for b in self._configured() if b.monitor.lacks_key or b.wants_key is None)
-
-    async def _refresh(self, backends: Iterable[Backend]) -> None:
-        if refreshes := [backend.monitor.refresh() for backend in backends]:
-            await asyncio.wait(refreshes, timeout=_REFRESH_WAIT_S)
-
     async def _retire(self, backend: Backend) -> None:
         while backend.in_flight or backend.standing.is_busy:  # noqa: ASYNC110 - the scheduler has no event for it
             await asyncio.sleep(IDLE_INTERVAL_S)
@@ -124,3 +113,12 @@ class Fleet:
         monitor = self._monitors.pop(backend.name)
         monitor.cancel()
         await asyncio.wait([monitor])
+
+
+def model_cards(backends: Iterable[Backend]) -> list[Card]:
+    """The union of their model lists."""
+    cards: dict[str, Card] = {}
+    for backend in sorted(backends, key=lambda backend: not backend.up):
+        for card in backend.facts.cards if backend.facts else ():
+            cards.setdefault(card["id"], card)
+    return list(cards.values())

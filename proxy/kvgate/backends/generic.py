@@ -20,11 +20,12 @@ class GenericAdapter(Adapter):
         cards = await self.model_cards()
         info = await self._info()
         tokens = self.engine.pool_tokens or positive(info.max_batch_total_tokens)
+        assumed_context_tokens = self.engine.context_tokens or tokens
         pool = self.pool(
             models=names_on(cards),
             tokens=tokens,
             block_tokens=None,
-            context_tokens=context_on(cards) or positive(info.max_total_tokens) or tokens,
+            context_tokens=context_on(cards) or positive(info.max_total_tokens) or assumed_context_tokens,
             why_no_pool="this is neither vLLM nor SGLang, and does not state its pool",
             prefix_caching=False,  # counting a prefix once is only safe where the engine is known to
         )

@@ -1,7 +1,6 @@
 """Keeps one backend's `ScratchLimits` current, from its settings, its model's config and its GPUs."""
 
 import asyncio
-import ipaddress
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
@@ -12,6 +11,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from kvgate.backends.adapter import Facts
+from kvgate.backends.control import is_loopback
 from kvgate.backends.settings import EngineSettings
 from kvgate.backends.status import ScratchStatus
 from kvgate.capacity.model_config import load_model_config
@@ -65,7 +65,7 @@ def limits_for(
 def gpu_source(session: aiohttp.ClientSession, url: str, engine: EngineSettings) -> GpuSource | None:
     if engine.dcgm_url is not None:
         return DcgmSource(session, engine.dcgm_url, engine.gpus)
-    return NvmlSource(engine.gpus) if engine.gpus or _is_loopback(url) else None
+    return NvmlSource(engine.gpus) if engine.gpus or is_loopback(urlsplit(url).hostname or "") else None
 
 
 class ScratchGuard:
@@ -172,10 +172,12 @@ class ScratchGuard:
     async def _keep_widths(self) -> None:
         """The config may mean a download, so it is fetched only once there is a use for it."""
         while self._widths is None:
-            model = self.engine.model_config or self.facts.model_path
+            model = self.engine.model_config or self.facts.model_location
             needed = self.engine.vocab_size is None or not _chunks_prefill(self.facts, self.engine)
             wait_s = 1.0
-            if model and needed and self.limits.headroom_bytes is not None:
+            if model is None:
+                self._why_no_widths = "the engine does not say where its files are"
+            elif needed and self.limits.headroom_bytes is not None:
                 try:
                     self._widths = await _load_widths(model)
                 except PlanError as error:
@@ -206,11 +208,3 @@ def _subject(facts: Facts, engine: EngineSettings) -> tuple[object, ...]:
 
 def _chunks_prefill(facts: Facts, engine: EngineSettings) -> bool:
     return facts.chunked_prefill if engine.chunked_prefill is None else engine.chunked_prefill
-
-
-def _is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

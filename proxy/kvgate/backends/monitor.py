@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 BUSY_INTERVAL_S = 0.25
 IDLE_INTERVAL_S = 1.0
+REFRESH_WAIT_S = 3.0
 _LEAST_INTERVAL_S = 0.02  # a storm of failed requests must not become a storm of health checks
 _MODELS_INTERVAL_S = 15.0
 _LONGEST_PROBE_S = 10.0
@@ -39,10 +40,9 @@ class Monitor:
         session: aiohttp.ClientSession,
         control: Control,
         engine: EngineSettings,
-        keys: Callable[[], tuple[str | None, str | None]],
+        own_key: str | None,
         hung: Callable[[], None],
     ) -> None:
-        """`keys` gives the backend's own key, and one borrowed from a client."""
         self.engine = engine
         self.adapter: Adapter | None = None
         self.guard: ScratchGuard | None = None
@@ -54,7 +54,8 @@ class Monitor:
         self._standing = standing
         self._session = session
         self._control = control
-        self._keys = keys
+        self._own_key = own_key
+        self._borrowed_key: str | None = None
         self._hung = hung
         self._pulse = Pulse(monotonic())
         self._next_look: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -84,10 +85,16 @@ class Monitor:
         self._must_prove |= must_prove
         self._alarm.set()
 
-    def reconfigure(self, engine: EngineSettings) -> None:
-        self.engine = engine
+    def reconfigure(self, engine: EngineSettings, own_key: str | None) -> None:
+        self.engine, self._own_key = engine, own_key
         self._must_measure = True
         self._alarm.set()
+
+    async def borrow(self, key: str) -> None:
+        """Take a client's key that the backend has accepted, and measure with it if none was at hand."""
+        self._borrowed_key = key
+        if self.lacks_key or self.wants_key is None:
+            await asyncio.wait([self.refresh()], timeout=REFRESH_WAIT_S)
 
     def refresh(self) -> asyncio.Future[None]:
         """Read the model list soon, with a borrowed key if there is a new one. The future is shared."""
@@ -255,7 +262,7 @@ class Monitor:
             return self._standing.facts
 
     async def _find_key(self) -> None:
-        own, borrowed = self._keys()
+        own, borrowed = self._own_key, self._borrowed_key
         self.wants_key = not await accepts_key(self._control, None)
         for key in dict.fromkeys(filter(None, (own, self._control.authorization, borrowed))):
             if not self.wants_key or await accepts_key(self._control, key):
@@ -263,6 +270,12 @@ class Monitor:
                 return
             if key == own and not self.lacks_key:
                 logger.warning("%s refuses its `api_key`", self._standing.name)
+        if self.wants_key and not self.lacks_key:
+            logger.info(
+                "%s wants a key, and will be given the first client's that it accepts. "
+                "If the gate holds the clients' keys, set KVGATE_BACKEND_API_KEY.",
+                self._standing.name,
+            )
         self._control.authorization, self.lacks_key = None, self.wants_key
 
     async def _guard_for(self, facts: Facts) -> ScratchGuard:

@@ -11,7 +11,7 @@ import logging
 import re
 import threading
 from array import array
-from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -36,7 +36,6 @@ AGREEMENTS_NEEDED = 3
 CHECK_EVERY = 500
 _DISTRUST_REQUESTS = 200
 _MAX_KINDS = 1024
-_MAX_LASTING_CHECKS = 4
 # Hardly any text is this sparse, so a longer one is over the context and not worth a count here.
 _MOST_BYTES_PER_TOKEN = 12
 _THREAD_REPLY_BYTES = 2 << 20
@@ -98,40 +97,17 @@ class _Record:
 
     def spend_trust(self) -> bool:
         # While one request makes the check that is due, the others need not.
-        if self.agreements < AGREEMENTS_NEEDED or self.unchecked >= CHECK_EVERY * (
-            1 + bool(self.checks_running)
-        ):
+        most_unchecked = 2 * CHECK_EVERY if self.checks_running else CHECK_EVERY
+        if self.agreements < AGREEMENTS_NEEDED or self.unchecked >= most_unchecked:
             return False
         self.unchecked += 1
         return True
 
 
-class Checks:
-    """Lets a few comparisons outlive their requests, or quick requests would never earn any trust."""
-
-    def __init__(self) -> None:
-        self._tasks: set[asyncio.Task[Count | None]] = set()
-
-    async def run(self, check: Coroutine[None, None, Count | None]) -> Count | None:
-        if len(self._tasks) >= _MAX_LASTING_CHECKS:
-            return await check
-        task = asyncio.create_task(check)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return await asyncio.shield(task)
-
-    def cancel(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-
-
 class Counter:
     """Counts for one model."""
 
-    def __init__(
-        self, model: str, context_tokens: int, loader: Loader | None, threads: Executor, checks: Checks
-    ) -> None:
-        self._checks = checks
+    def __init__(self, model: str, context_tokens: int, loader: Loader | None, threads: Executor) -> None:
         self.loader = loader
         self._model_field = b'{"model":%b,' % encode(model)
         self._context_tokens = context_tokens
@@ -164,7 +140,7 @@ class Counter:
             if ids is not None and record and self._is_plain(ids) and record.spend_trust():
                 return Count(len(ids), ids, sure=True)
             if ids is not None and record:
-                count = await self._checks.run(self._check(query, source.most_tokens, ids, record, tokenize))
+                count = await self._check(query, source.most_tokens, ids, record, tokenize)
             else:
                 count = await self._ask(query, source.most_tokens, tokenize)
             if count is not None:

@@ -1,13 +1,11 @@
 """Prices requests: at once where that is cheap or a bound will do, and exactly by `await`."""
 
 import asyncio
-import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import PurePath
 from typing import NamedTuple, TypeVar
 
-from kvgate.pricing.counter import Checks, Count, Counter, Loader, Tokenize
+from kvgate.pricing.counter import Count, Counter, Loader, Tokenize
 from kvgate.pricing.reader import read_model, read_request
 from kvgate.pricing.recent import Recent
 from kvgate.pricing.request import Request, Source
@@ -31,7 +29,6 @@ _MAX_BACKEND_COUNTS = 2048
 _MAX_INLINE_PROMPTS = 1024
 _PROMPT_COST_BYTES = 256
 _INLINE_HASH_TOKENS = 64_000
-_REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 class _Learned(NamedTuple):
@@ -43,7 +40,6 @@ class Pricer:
     def __init__(self, settings: PricingSettings) -> None:
         self._settings = settings
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="kvgate-pricing")
-        self._checks = Checks()
         self._models: Recent[Model, _Learned] = Recent(_MAX_MODELS)
         self._loaders: Recent[str, Loader] = Recent(_MAX_TOKENIZERS)
         self._history_tokens: Recent[str, int] = Recent(_MAX_HISTORIES)
@@ -55,7 +51,6 @@ class Pricer:
             self._loaders = Recent(_MAX_TOKENIZERS)
 
     def close(self) -> None:
-        self._checks.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def prepare(self, model: Model) -> Loader | None:
@@ -121,14 +116,11 @@ class Pricer:
     def _learned(self, model: Model) -> _Learned:
         if learned := self._models.get(model):
             return learned
-        counter = Counter(model.name, model.context_tokens, self._loader(model), self._threads, self._checks)
+        counter = Counter(model.name, model.context_tokens, self._loader(model), self._threads)
         return self._models.put(model, _Learned(counter, Tariff(model)))
 
     def _loader(self, model: Model) -> Loader | None:
-        root = model.root or ""
-        # A bare word is a name that the model is served under, and not worth a call to the Hub.
-        findable = _REPOSITORY.fullmatch(root) or PurePath(root).is_absolute() or root.startswith(".")
-        location = self._settings.tokenizer or (root if findable else None)
+        location = self._settings.tokenizer or model.root
         if not self._settings.local_tokenizer or location is None:
             return None
         return self._loaders.get(location) or self._loaders.put(location, Loader(location))

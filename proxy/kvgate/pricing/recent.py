@@ -1,4 +1,4 @@
-"""A map that forgets, so that nothing a client sends can grow the pricer without bound."""
+"""A map that forgets, so that nothing a client sends can grow the gate without bound."""
 
 from collections import OrderedDict
 from typing import Generic, TypeVar
@@ -20,6 +20,7 @@ class Recent(Generic[Key, Value]):
 
     def put(self, key: Key, value: Value) -> Value:
         self._values[key] = value
+        self._values.move_to_end(key)
         if len(self._values) > self._most:
             self._values.popitem(last=False)
         return value

@@ -82,6 +82,8 @@ class Request:
 
     token_ids: TokenIds | None = None
     """Set by the pricer when the price is `sliceable`."""
+    will_be_rejected: bool = False
+    """Set by the pricer: a prompt is sure to be over the context, so none will run."""
     counted_tokens: int | None = None
     """Set by the pricer: the prompts' tokens but for the guesses, if those are all that is unsure."""
 

@@ -20,7 +20,7 @@ class Model(NamedTuple):
     context_tokens: int
     span_tokens: int
     is_vllm: bool = True
-    """Only vLLM is known to reject a prompt over its context, and never to cut it unasked."""
+    """Only vLLM is known to reject a prompt over its context, and to cut it only as asked."""
 
 
 class Tariff:
@@ -37,7 +37,8 @@ class Tariff:
         model = self._model
         counted = list(zip(request.sources, counts, strict=True))
         if self._will_be_rejected(request, counted):
-            return Price([Prompt(1)], answer_limit=0, span_tokens=model.span_tokens)
+            request.will_be_rejected = True
+            return self._price_as_sent(request, counted)
 
         prompts = [self._prompt(request, source, count, history) for source, count in counted]
         exact = all(count and count.sure and not source.guesses for source, count in counted)
@@ -81,6 +82,16 @@ class Tariff:
             for source, count in counted
         )
 
+    def _price_as_sent(self, request: Request, counted: list[tuple[Source, Count | None]]) -> Price:
+        """For the log and the client. A backend that refused to count has told only the least size."""
+        return Price(
+            [Prompt(count.tokens if count else source.most_tokens) for source, count in counted],
+            answer_limit=request.answer_limit,
+            copies=request.copies,
+            span_tokens=self._model.span_tokens,
+            exact=all(source.is_counted or (count and count.ids) for source, count in counted),
+        )
+
     def _room(self, request: Request) -> int:
         """The longest prompt that can run: an answer needs a token of the context."""
         return max(1, self._model.context_tokens - (request.answer_limit != 0))
@@ -97,13 +108,15 @@ class Tariff:
             tokens += math.ceil(self.guesser.tokens(guesses)) + (history or 0)
 
         most = self._room(request)
-        if request.truncate_tokens is not None and request.truncate_tokens > 0:
+        if self._model.is_vllm and request.truncate_tokens is not None and request.truncate_tokens > 0:
             most = min(most, request.truncate_tokens)
         # Which end is cut depends on the model, and the engine hashes media that the ids do not show.
         if tokens > most or source.guesses or not (count and count.ids):
             return Prompt(max(1, min(tokens, most)))
+        # Other engines may be sent a name that they do not list, such as SGLang's `base:adapter`.
+        name = self._model.name if self._model.is_vllm else request.model
         # Python keys its hash of strings and bytes at random, so a client cannot aim for a collision.
-        seed = hash((self._model.name, request.adapter, request.cache_salt))
+        seed = hash((name, request.adapter, request.cache_salt))
         return Prompt(tokens, _chain_hashes(count.ids, self._model.span_tokens, seed))
 
 

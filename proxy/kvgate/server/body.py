@@ -16,6 +16,9 @@ _STEP_BYTES = 1 << 20
 # A body that came a byte at a time would otherwise cost many times its size.
 _LEAST_PIECE_BYTES = 1 << 10
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+# Any other Content-Encoding is ignored, as vLLM ignores it: some clients put their charset there.
+_INFLATABLE = ("gzip", "x-gzip", "deflate")
+_UNSUPPORTED = ("br", "zstd", "compress")
 
 
 class Intake:
@@ -73,16 +76,16 @@ class Upload:
         http, settings = self._http, self._intake.settings
         declared_bytes = http.content_length
         self._check_size(declared_bytes or 0)
-        encoding = http.headers.get("Content-Encoding", "identity").lower()
-        if encoding not in ("identity", "gzip", "deflate"):
+        encoding = http.headers.get("Content-Encoding", "").lower()
+        if encoding in _UNSUPPORTED:
             raise GateError(415, "unsupported_encoding", "Content-Encoding must be gzip, deflate or absent.")
         try:
             is_small = declared_bytes is not None and declared_bytes <= _UNCOUNTED_BYTES
-            if is_small and encoding == "identity" and http.content.is_eof():
+            if is_small and encoding not in _INFLATABLE and http.content.is_eof():
                 return http.content.read_nowait()
             async with asyncio.timeout(settings.body_timeout_s):
                 body = await self._receive()
-                return body if encoding == "identity" else await self._inflate(body)
+                return await self._inflate(body) if encoding in _INFLATABLE else body
         except TimeoutError:
             raise self._too_slow(settings.body_timeout_s) from None
         except (web.RequestPayloadError, HttpProcessingError, zlib.error):

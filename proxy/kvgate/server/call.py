@@ -18,7 +18,7 @@ from kvgate.telemetry.record import RequestRecord
 from kvgate.transport.headers import for_engine
 from kvgate.transport.progress import Progress
 from kvgate.transport.relay import Relay
-from kvgate_policies.price import Price
+from kvgate_policies.price import Price, Prompt
 from kvgate_policies.ticket import Ticket, Usage
 
 _MAX_REQUEST_ID_CHARS = 200
@@ -66,15 +66,25 @@ class Call:
         return self.http.rel_url.raw_path_qs
 
     @property
+    def authorization(self) -> str | None:
+        return self.http.headers.get("Authorization")
+
+    @property
     def fingerprint(self) -> tuple[int, int, int]:
         """Equal for a retry of the same request. Hashing all of a huge body would stall the loop."""
         return len(self.body), hash(self.body[:_FINGERPRINT_BYTES]), hash(self.body[-_FINGERPRINT_BYTES:])
+
+    def charge(self, price: Price) -> Price:
+        """What the scheduler is asked for: next to nothing, if the engine is sure to reject the request."""
+        if self.request.will_be_rejected:
+            return Price([Prompt(1)], answer_limit=0, span_tokens=price.span_tokens)
+        return price
 
     def ticket(self, price: Price, *, committed: bool = False) -> Ticket:
         return Ticket(
             self.model.name,
             self.route.name,
-            price,
+            self.charge(price),
             monotonic() if committed else self.arrived_s,
             streamed=self.request.streamed,
             tenant=self.account.tenant,
@@ -91,7 +101,7 @@ class Call:
             self.body = self.body.rstrip().removesuffix(b"}") + b',"priority":0}'
 
     def authorization_for(self, backend: Backend) -> str | None:
-        return backend.settings.authorization if self.key_is_ours else self.http.headers.get("Authorization")
+        return backend.settings.authorization if self.key_is_ours else self.authorization
 
     def headers_for(self, backend: Backend, rank: int | None = None) -> CIMultiDict[str]:
         """The client's headers, steered to one of the backend's engines if `rank` is given."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from kvgate.backends.adapter import Facts
 from kvgate.backends.backend import Backend, Fault
 from kvgate.backends.control import BackendError
-from kvgate.backends.fleet import Fleet
+from kvgate.backends.fleet import Fleet, model_cards
 from kvgate.backends.settings import EngineKind
 from kvgate.pricing.pricer import Model, Pricer
 from kvgate.protocol.errors import GateError
@@ -34,6 +34,7 @@ class Engines:
         self._upstreams: dict[tuple[str, str | None], Upstream] = {}
         self._facts: list[Facts | None] = []
         self._models: dict[str, Model] = {}
+        self._passes_any_name = False
 
     def configure(self, timeouts: Timeouts) -> None:
         self.timeouts = timeouts
@@ -42,17 +43,14 @@ class Engines:
 
     def follow_fleet(self) -> None:
         """Catch up with what the fleet has discovered. Quick when that is nothing."""
-        backends = self.fleet.backends
-        facts = [backend.facts for backend in backends.values()]
-        if facts == self._facts:
-            return
-        self._facts = facts
+        backends = self.fleet.configured
+        facts = [backend.facts for backend in backends]
+        if facts != self._facts:
+            self._facts = facts
+            self._list_models(backends)
         # One that is dropped lets its exchanges finish, and then closes its own idle connections.
-        self._upstreams = {key: kept for key, kept in self._upstreams.items() if key[0] in backends}
-        names = [card["id"] for card in self.fleet.model_cards()]
-        self._models = {name: model for name in names if (model := _model(name, self.fleet.serving(name)))}
-        for model in self._models.values():
-            self._pricer.prepare(model)
+        for key in [key for key in self._upstreams if key[0] not in self.fleet.backends]:
+            del self._upstreams[key]
 
     async def find_model(self, name: str | None) -> Model:
         """The model of that name, or the default one. Raises a 404, or a 503 if it may yet appear."""
@@ -62,7 +60,7 @@ class Engines:
         self.follow_fleet()
         if model := self._known_model(name):
             return model
-        if not all(backend.facts and backend.facts.cards for backend in self.fleet.backends.values()):
+        if not all(facts and facts.cards for facts in self._facts):
             raise no_backend()
         message = f"The model `{(name or '')[:200]}` does not exist. GET /v1/models lists those that do."
         raise GateError(404, "model_not_found", message)
@@ -124,8 +122,19 @@ class Engines:
         for upstream in self._upstreams.values():
             upstream.close()
 
+    def _list_models(self, backends: Sequence[Backend]) -> None:
+        names = [card["id"] for card in model_cards(backends)]
+        self._models = {name: model for name in names if (model := _model(name, self.fleet.serving(name)))}
+        # Only vLLM is known to insist on a listed name. Where every backend is alike, the others may judge.
+        self._passes_any_name = all(
+            each and each.kind is not EngineKind.VLLM and each.models == self._models.keys()
+            for each in self._facts
+        )
+        for model in self._models.values():
+            self._pricer.prepare(model)
+
     def _known_model(self, name: str | None) -> Model | None:
-        if name:
+        if name and (name in self._models or not self._passes_any_name):
             return self._models.get(name)
         return next(iter(self._models.values()), None)
 
@@ -141,7 +150,7 @@ def _model(name: str, backends: Sequence[Backend]) -> Model | None:
         return None
     return Model(
         name,
-        facts[0].model_path,
+        next(filter(None, (each.model_location for each in facts)), None),
         max(pool.context_tokens for pool in pools),
         span_tokens_for(pool.block_tokens for pool in pools),
         all(each.kind is EngineKind.VLLM for each in facts),

@@ -6,7 +6,6 @@ async with Gate(config) as gate:
 """
 
 import asyncio
-import ipaddress
 import os
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
@@ -18,6 +17,7 @@ from aiohttp import web
 from msgspec import structs
 
 from kvgate.backends.backend import Backend
+from kvgate.backends.control import is_loopback
 from kvgate.backends.fleet import Fleet
 from kvgate.config.errors import ConfigError
 from kvgate.config.schema import Config
@@ -193,13 +193,6 @@ class Gate:
         server = await listen(runner.server, settings.admin_host, port, "--admin-port")
         cleanup.callback(server.close)
         self.admin_url = url_of(server)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _require_backends(config: Config) -> None:

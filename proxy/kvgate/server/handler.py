@@ -23,6 +23,7 @@ from kvgate.server.body import Intake
 from kvgate.server.call import Call
 from kvgate.server.engines import Engines, status_in_stream
 from kvgate.server.keys import Accounts, BackendKeys
+from kvgate.server.origins import Origins
 from kvgate.server.parts import MergedRelay, PartRelay, two_at_a_time
 from kvgate.server.refusals import SHUTTING_DOWN, bad_gateway, error_response
 from kvgate.server.stored import StoredResponses
@@ -66,7 +67,8 @@ class Handler:
         self._telemetry = telemetry
         self._intake = intake
         self._backend_keys = BackendKeys()
-        self._unpriced = Unpriced(engines, pricer, self._stored, self._backend_keys)
+        self._origins = Origins()
+        self._unpriced = Unpriced(engines, pricer, self._stored, self._backend_keys, self._origins)
         self._late_counts: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
@@ -77,8 +79,7 @@ class Handler:
     async def handle(self, http: web.BaseRequest, *, refusal: GateError | None = None) -> web.StreamResponse:
         """Answer a request, with `refusal` if the gate has no room for it at all."""
         if (route := _route_of(http)) is None:
-            message = "The gate does not serve this route. Its docs list those that are open."
-            return error_response(http, GateError(404, "route_closed", message), Dialect.OPENAI)
+            return _no_such_route(http)
         try:
             relay = Relay(http, self._engines.timeouts)
         except ClientGone:
@@ -127,7 +128,7 @@ class Handler:
         headers, record = call.http.headers, call.record
         call.account = self.accounts.identify(headers)
         if not call.key_is_ours:
-            await self._backend_keys.require(headers.get("Authorization"), self._fleet.backends.values())
+            await self._backend_keys.require(call.authorization, self._fleet.backends.values())
         record.tenant = call.account.tenant.name
         record.priority = call.account.priority_for(headers.get("x-priority"), lenient=self.observing)
 
@@ -135,8 +136,11 @@ class Handler:
 
     async def _understand(self, call: Call) -> bool:
         """Work out what is asked of which model. False if the engine is to judge that instead."""
+        keys_may_differ = not call.key_is_ours and len(self._fleet.backends) > 1
         try:
             request = call.request = await self._pricer.read(call.route, call.body)
+            if keys_may_differ and (awaiting := self._fleet.awaiting_key(request.model)):
+                await self._backend_keys.accepting(call.authorization, awaiting)  # This measures them.
             model = call.model = await self._engines.find_model(request.model)
         except GateError:
             if self.observing:
@@ -145,9 +149,8 @@ class Handler:
         call.record.model, call.record.streamed = model.name, request.streamed
         if call.key_is_ours:
             call.drop_own_priority()
-        elif len(self._fleet.backends) > 1:  # A key for one model is no key for another.
-            authorization = call.http.headers.get("Authorization")
-            await self._backend_keys.require(authorization, self._fleet.serving(model.name))
+        elif keys_may_differ:  # A key for one model is no key for another.
+            await self._backend_keys.require(call.authorization, self._fleet.serving(model.name))
         if request.previous_response_id:
             owner = await self._stored.locate(
                 call, request.previous_response_id, self._fleet.serving(model.name)
@@ -175,7 +178,7 @@ class Handler:
 
     async def _run_while_counting(self, call: Call, ticket: Ticket) -> None:
         async def reprice() -> None:
-            lease.reprice(await self._count(call))
+            lease.reprice(call.charge(await self._count(call)))
 
         with self._admission.lease(ticket) as lease:
             counting = asyncio.create_task(reprice())
@@ -300,7 +303,7 @@ class Handler:
         finally:
             backend.ended(ticket, lease.outcome)
             call.note_stream(ticket, progress)
-            if call.route.api is Api.RESPONSES and (response_id := find_response_id(relay.opening)):
+            if call.route.api is Api.RESPONSES and (response_id := find_response_id(call.relay.opening)):
                 self._stored.remember(response_id, backend)
                 if call.request.background:
                     self._stored.follow(call, response_id, backend, lease)
@@ -336,7 +339,8 @@ class Handler:
         if relay.started:
             return await relay.fail(error.event(call.route.dialect))
         record.status = error.status
-        return error_response(call.http, error, call.route.dialect, call.explanation())
+        headers = call.explanation() | self._origins.headers_for(call.http)
+        return error_response(call.http, error, call.route.dialect, headers)
 
 
 def _route_of(http: web.BaseRequest) -> Route | None:
@@ -345,6 +349,15 @@ def _route_of(http: web.BaseRequest) -> Route | None:
         return find_route(http.method, path)
     asked_about = find_route(http.headers.get("Access-Control-Request-Method", ""), path)
     return asked_about and Route("OPTIONS", path, Handling.PASS)
+
+
+def _no_such_route(http: web.BaseRequest) -> web.Response:
+    if find_route(http.method, path := http.rel_url.raw_path.rstrip("/")):  # vLLM redirects these too.
+        return web.Response(
+            status=307, headers={"Location": str(http.rel_url.with_path(path, keep_query=True))}
+        )
+    message = "The gate does not serve this route. Its docs list those that are open."
+    return error_response(http, GateError(404, "route_closed", message), Dialect.OPENAI)
 
 
 def _blame(backend: Backend, status: int | None) -> Outcome:

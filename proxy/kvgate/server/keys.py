@@ -9,7 +9,6 @@ import hashlib
 import os
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
@@ -89,7 +88,8 @@ class BackendKeys:
         if any(self._accepted.is_fresh(backend, key) for backend in backends):
             return
         verdicts = []
-        for backend in sorted(backends, key=lambda backend: not backend.up):
+        # One that has taken the key before goes first, so that the others need not see it again.
+        for backend in sorted(backends, key=lambda each: (not each.up, not self._accepted.has(each, key))):
             verdicts.append(await self._verdict(backend, key, authorization))
             if verdicts[-1]:
                 return
@@ -98,13 +98,13 @@ class BackendKeys:
         raise no_backend()
 
     async def accepting(self, authorization: str | None, backends: Collection[Backend]) -> list[Backend]:
-        """Each of the backends that takes the key. Raises as `require` does if there is none."""
-        await self.require(authorization, backends)
-        accepting = []
+        """Each of the backends that takes the key, or wants none. One that is down is not waited for."""
+        key, accepting = _digest(authorization or ""), []
         for backend in backends:
-            with suppress(GateError):
-                await self.require(authorization, [backend])
+            if backend.wants_key is False or self._accepted.is_fresh(backend, key):
                 accepting.append(backend)
+            elif backend.up or backend.awaits_key:
+                accepting += [backend] if await self._verdict(backend, key, authorization) else []
         return accepting
 
     async def _verdict(self, backend: Backend, key: bytes, authorization: str | None) -> bool | None:
@@ -118,7 +118,7 @@ class BackendKeys:
                 accepted = await backend.accepts(authorization)
             except BackendError:
                 # Those whom it knew may wait for it to come back.
-                if not self._accepted.forget(backend, key):
+                if not self._accepted.has(backend, key):
                     return None
                 accepted = True
         if accepted:
@@ -133,6 +133,10 @@ class _Verdicts:
     def __init__(self) -> None:
         self._expiry_s: OrderedDict[tuple[str, bytes], float] = OrderedDict()
 
+    def has(self, backend: Backend, key: bytes) -> bool:
+        """However old."""
+        return (backend.name, key) in self._expiry_s
+
     def is_fresh(self, backend: Backend, key: bytes) -> bool:
         return self._expiry_s.get((backend.name, key), 0.0) > monotonic()
 
@@ -142,9 +146,8 @@ class _Verdicts:
         if len(self._expiry_s) > _MAX_VERDICTS:
             self._expiry_s.popitem(last=False)
 
-    def forget(self, backend: Backend, key: bytes) -> bool:
-        """Says whether there was a verdict, however old."""
-        return self._expiry_s.pop((backend.name, key), None) is not None
+    def forget(self, backend: Backend, key: bytes) -> None:
+        self._expiry_s.pop((backend.name, key), None)
 
 
 def _read_keys(place: str, settings: TenantSettings, environ: Mapping[str, str]) -> list[str]:

@@ -107,9 +107,6 @@ class MergedRelay:
 
 
 class PartRelay:
-    opening = b""
-    """No route that names its replies can be split."""
-
     def __init__(self, merged: MergedRelay, part: int) -> None:
         self.tail = b""
         """The end of the part's reply, as the engine sent it."""

@@ -6,9 +6,10 @@ import logging
 import signal
 from collections.abc import Callable
 
+from kvgate.backends.control import is_loopback
 from kvgate.config.errors import ConfigError
 from kvgate.config.schema import Config
-from kvgate.server.gate import Gate, is_loopback
+from kvgate.server.gate import Gate
 from kvgate.server.listener import descriptor_limit, raise_descriptor_limit
 
 logger = logging.getLogger(__name__)

@@ -1,13 +1,13 @@
 """Responses that an engine stores: where each one is, and when a background one has ended."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 
 import msgspec
 
 from kvgate.backends.backend import Backend
+from kvgate.pricing.recent import Recent
 from kvgate.protocol.errors import GateError
 from kvgate.protocol.routes import stored_response_id
 from kvgate.protocol.usage import find_counts
@@ -27,13 +27,11 @@ class _Response(msgspec.Struct):
 class StoredResponses:
     def __init__(self, engines: Engines) -> None:
         self._engines = engines
-        self._backend_names: OrderedDict[str, str] = OrderedDict()
+        self._backend_names: Recent[str, str] = Recent(_MAX_REMEMBERED)
         self._followers: set[asyncio.Task[None]] = set()
 
     def remember(self, response_id: str, backend: Backend) -> None:
-        self._backend_names[response_id] = backend.name
-        if len(self._backend_names) > _MAX_REMEMBERED:
-            self._backend_names.popitem(last=False)
+        self._backend_names.put(response_id, backend.name)
 
     async def locate(self, call: Call, response_id: str, backends: Sequence[Backend]) -> Backend | None:
         """Which of the backends has it. They are asked if it is old, or was made through another gate."""
