@@ -8,11 +8,8 @@ from kvgate_policies.queue import Waiter
 from kvgate_policies.ticket import Priority
 
 _UNSTREAMED_RISK = 0.2
-_UF = 1.0
 _STREAM_RISK = 0.05
 """The share of answers that may end before the length which pacing counts on."""
-_TOKEN_WORTH = 1.0
-_MEMORY_WEIGHT = 1.0
 _HANDICAP = 8.0
 """With no deadline, a request yields to later arrivals for this many times its own cost."""
 _BIG_SHARE = 0.2
@@ -63,10 +60,8 @@ class Appraiser:
                 gain_s = max(slo.tpot_s - max(engine.token_gap_s, engine.step_s), 0.0)
                 waiter.due_s += slo.answer_s(0) / 2 + lease.sure_tokens * gain_s
             # Not all can be served, so the most requests and tokens for the engine's time go first.
-            worth = 1 + _TOKEN_WORTH * waiter.tokens / (self._mean_tokens or waiter.tokens or 1)
-            waiter.rank = (
-                (waiter.prefill_s + _MEMORY_WEIGHT * decode_s) / worth * (1 if ticket.streamed else _UF)
-            )
+            worth = 1 + waiter.tokens / (self._mean_tokens or waiter.tokens or 1)
+            waiter.rank = waiter.engine_s / worth
         elif slo.ttft_s is None or ticket.priority is Priority.BATCH:
             waiter.rank = ticket.arrived_s + _HANDICAP * waiter.engine_s
         if share > _BIG_SHARE and ticket.priority is not Priority.BATCH:

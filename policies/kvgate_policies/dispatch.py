@@ -13,7 +13,7 @@ from kvgate_policies.policy import Round
 from kvgate_policies.queue import Queue, Waiter
 from kvgate_policies.ticket import Decision, Reason, Start, Ticket, Wait, Warm
 
-_WARMING_STRETCH = 1.5
+_WARMING_STRETCH = 1.25
 """A sliced prompt lets others in between until it would take this many times as long as alone."""
 _AHEAD_SERVED = 0.5
 """The least share of the prefill queued ahead of a newcomer that is taken to run before it."""

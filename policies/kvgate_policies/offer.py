@@ -8,7 +8,7 @@ from kvgate_policies.books.ledger import Lease
 from kvgate_policies.policy import Round
 from kvgate_policies.ticket import Wait
 
-_START_MARGIN = 1.1
+_START_MARGIN = 1.05
 
 
 class Offer(NamedTuple):
@@ -22,7 +22,7 @@ class Offer(NamedTuple):
     def start_by_s(self) -> float:
         """The last moment for its prefill to begin."""
         engine = self.round.engine
-        if self.due_s == math.inf or not engine.speed.is_trusted:
+        if self.due_s == math.inf or not engine.speed.can_predict(self.lease.prompt_tokens):
             return self.due_s
         return self.due_s - _START_MARGIN * pacing.first_token_s(engine, self.prefill_s)
 
@@ -31,7 +31,7 @@ class Offer(NamedTuple):
         """For choosing an engine: the soonest first token and, among near equals, the emptiest pool."""
         ledger, pace = self.round.engine.ledger, self.round.pace
         fullness = (ledger.prompt_blocks + ledger.fresh_blocks(self.lease)) / self.lease.pool.blocks
-        return pace.backlog_s + self.prefill_s + fullness * pace.slice_s * _FULL
+        return pace.backlog_s + self.prefill_s + fullness * pace.slice_s
 
     def verdict(self) -> Wait:
         return self.round.verdict(self.lease, self.prefill_s, self.start_by_s)
@@ -41,7 +41,7 @@ class Offer(NamedTuple):
         engine, now_s = self.round.engine, self.round.now_s
         if self.due_s == math.inf or engine.is_idle(now_s):
             return False
-        if not engine.speed.is_trusted:
+        if not engine.speed.can_predict(self.lease.prompt_tokens):
             return now_s > self.due_s
         return now_s + ahead_s + max(self.round.pace.backlog_s - engine.speed.lead_s, 0) > self.start_by_s
 
@@ -56,6 +56,3 @@ class Offer(NamedTuple):
             and engine.ledger.prompt_blocks + self.lease.blocks(0) < engine.pool.blocks / 2
             and self.verdict() is Wait.NONE
         )
-
-
-_FULL = 1.0

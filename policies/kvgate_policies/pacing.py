@@ -17,7 +17,7 @@ _MIN_SLICE_STEPS = 8
 _MIN_SLICE_LEADS = 4
 _SLICE_SHARE_OF_TTFT = 0.3
 _SLICE_SHARE_OF_STALL = 0.5
-_LOOKAHEAD = 2.0
+_LOOKAHEAD = 3.0
 """The next prefill is sent this many leads before the last one ends, to arrive just in time."""
 _BATCHED_SHARE = 0.25
 _MARGIN_TOKENS = 1.5
@@ -94,7 +94,9 @@ class Pace:
             return probe_s  # until the speed is known, prefills go one at a time and each measures it
         burst_s = min(prefill_s, self.slice_s)
         # Little waits inside the engine, so that the order stays the gate's to decide.
-        allowed_s = max(_LOOKAHEAD * speed.lead_s, _BATCHED_SHARE * self.slice_s - burst_s)
+        allowed_s = max(
+            min(_LOOKAHEAD * speed.lead_s, self.slice_s / 2), _BATCHED_SHARE * self.slice_s - burst_s
+        )
         if slo.ttft_s is None and not engine.clock.has_streams:
             allowed_s = 2 * self.slice_s  # nobody gains by it here, so the engine is never left short
         if backlog_s > allowed_s:

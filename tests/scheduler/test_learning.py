@@ -49,20 +49,45 @@ def test_pacing_counts_on_no_length_before_any_answer_has_been_seen():
     assert LifeTable(None).curve.at_least(0.05) == 0
 
 
-@pytest.mark.parametrize("scale", [0.05, 1, 20])
-def test_speed_is_learned_from_far_off_and_despite_outliers(scale):
+def time_engine(speed, scale, samples):
     lead_s, step_s, read_s, token_s, pair_s = (scale * s for s in (0.01, 0.015, 3e-8, 1e-4, 2e-9))
-    speed, rng = Speed(), Random(0)
-    for sample in range(400):
-        work, steps = Work.between(0, rng.randint(100, 20_000)), rng.choice((0, rng.randint(10, 500)))
-        context = steps * rng.randint(0, 500_000)
+    rng = Random(0)
+    for sample in range(samples):
+        steps = rng.choice((0, rng.randint(10, 500)))
+        work, context = (
+            Work.between(0, rng.randint(100, 300 if steps else 20_000)),
+            steps * rng.randrange(500_000),
+        )
         elapsed_s = lead_s + steps * step_s + context * read_s + work.tokens * token_s + work.pairs * pair_s
         noise = 30 if sample % 50 == 49 else rng.uniform(0.95, 1.05)
         speed.learn(Interval(elapsed_s * noise, work, 1, steps, context))
-    for context in (0, 400_000):
-        assert speed.step_s(context) == pytest.approx(step_s + context * read_s, rel=0.1)
-    work = Work.between(0, 16_000)
-    assert speed.prefill_s(work) == pytest.approx(work.tokens * token_s + work.pairs * pair_s, rel=0.1)
+
+
+@pytest.mark.parametrize("scales", [[0.05], [1], [20], [20, 1], [0.05, 1]])
+def test_speed_is_learned_from_far_off_and_despite_outliers(scales):
+    speed = Speed()
+    for scale in scales:
+        time_engine(speed, scale, 240)
+    assert speed.step_s(50_000) == pytest.approx(scale * 0.0165, rel=0.1)
+    assert speed.step_s(400_000) == pytest.approx(scale * 0.027, rel=0.1)
+    assert speed.prefill_s(Work.between(0, 16_000)) == pytest.approx(scale * 1.856, rel=0.1)
+
+
+def test_steps_full_of_prefill_are_not_taken_for_slow_decoding():
+    speed, rng = Speed(), Random(0)
+    before_s = speed.step_s(50_000)
+    for _ in range(200):
+        work = Work(rng.uniform(10_000, 14_000))  # where a stretch ends within a prompt is not known
+        speed.learn(Interval(12_000 * 400e-6, work, 0, 2, 6 * 50_000))
+    assert speed.step_s(50_000) == before_s
+    assert speed.token_s == pytest.approx(400e-6, rel=0.1)
+
+
+def test_short_prompts_alone_predict_nothing_of_long_ones():
+    speed = Speed()
+    for _ in range(20):
+        speed.learn(Interval(0.1, Work.between(0, 30), leads=1))
+    assert (speed.can_predict(100), speed.can_predict(30_000)) == (True, False)
 
 
 def test_tokens_within_a_time_is_the_inverse_of_prefill_time():

@@ -24,7 +24,7 @@ _LEASES_PER_EXTRA_STEP = 128
 """A big forecast is dear to rebuild, and its pool changes slowly in proportion."""
 _RECORD_EVERY_STEPS = 16
 _SAMPLE_GAP_S = 0.01
-_STRETCH_STEPS = 16
+_STRETCH_STEPS = 6
 _GAP_MEMORY_STEPS = 1000
 
 
@@ -141,14 +141,14 @@ class Engine:
             self.foreground_s = now_s
 
     def send_slice(self, lease: Lease, tokens: int, now_s: float) -> None:
-        self.pipeline.send(lease, Work.between(self.cached_tokens(lease), tokens), now_s, signals=True)
+        self._send(lease, Work.between(self.cached_tokens(lease), tokens), now_s, signals=True)
         self._fill_cache(islice(lease.spans, tokens // lease.price.span_tokens))
         lease.sent_tokens = tokens
 
     def send(self, lease: Lease, now_s: float) -> None:
         self.warming.remove(lease)
         lease.stage = Stage.PREFILLING
-        self.pipeline.send(lease, self.work_left(lease), now_s, signals=lease.ticket.streamed)
+        self._send(lease, self.work_left(lease), now_s, signals=lease.ticket.streamed)
         self._fill_cache(lease.spans)
 
     def reprice(self, lease: Lease) -> None:
@@ -183,7 +183,6 @@ class Engine:
             if lease.sent_tokens and self.speed.is_trusted:
                 warmed_s = self.speed.prefill_s(Work.between(0, lease.sent_tokens))
                 self.slices.judge(now_s, hit=now_s - prefill.due_s < 0.8 * warmed_s + prefill.cost_s)
-            self._time_streams(now_s)
             self._begin_answer(prefill, now_s)
 
     def release(self, lease: Lease, outcome: Outcome, usage: Usage | None, now_s: float) -> float:
@@ -241,6 +240,11 @@ class Engine:
         self._answer_blocks = int(max(reserved, observed)) - self.ledger.prompt_blocks
         self.cache.shrink_to(self.pool.blocks - max(reserved, observed))
 
+    def _send(self, lease: Lease, work: Work, now_s: float, *, signals: bool) -> None:
+        if not self.pipeline:
+            self._time_streams(now_s)
+        self.pipeline.send(lease, work, now_s, signals=signals)
+
     def _enter(self, lease: Lease) -> None:
         shared_before = self.ledger.shared_blocks
         self.ledger.take(lease)
@@ -272,6 +276,8 @@ class Engine:
         *silent, prefill = ended
         for earlier in silent:
             self._begin_answer(earlier, now_s)
+        if timed:
+            self._time_streams(now_s)
         if timed and prefill.alone and not self._slots_are_full() and self._wants_sample(now_s):
             self.speed.learn(Interval(now_s - prefill.sent.at_s, prefill.work, leads=1))
         return prefill
@@ -294,6 +300,8 @@ class Engine:
         self.clock.join(lease)
         if not ticket.streamed:
             self._unstreamed[lease] = prefill.sent
+        elif self._stretch is None:
+            self._stretch = self.pipeline.mark(now_s)
         begun_s = now_s
         if not ticket.streamed and slo.ttft_s is not None:
             begun_s = ticket.arrived_s + slo.first_token_s(lease.prompt_tokens)

@@ -11,6 +11,8 @@ from kvgate_policies.books.clock import StepClock
 from kvgate_policies.books.ledger import Lease
 from kvgate_policies.learning.speed import Interval, Speed, Work
 
+_STUCK_RATIO = 16
+
 
 class Mark(NamedTuple):
     """A moment, and all that the engine had done by then."""
@@ -38,6 +40,8 @@ class Prefill:
     signals: bool
     alone: bool
     """No other prefill ran between its sending and its end, so its time is its own."""
+    sent_before_s: float
+    overtaken: bool = False
 
 
 class Pipeline:
@@ -75,9 +79,9 @@ class Pipeline:
         if last := self._last():
             last.alone &= now_s > last.due_s - last.cost_s / 2  # else the two may share a step
             start_s = max(start_s, last.due_s)
+        sent, due_s = self.mark(now_s), start_s + cost_s
+        self._prefills[lease] = Prefill(lease, work, cost_s, sent, due_s, signals, not last, self._sent_s)
         self._sent_s += cost_s
-        prefill = Prefill(lease, work, cost_s, self.mark(now_s), start_s + cost_s, signals, last is None)
-        self._prefills[lease] = prefill
 
     def resize(self, lease: Lease, work: Work) -> None:
         """A prefill was sent on a bound, and its true size is now known."""
@@ -100,13 +104,14 @@ class Pipeline:
                 ended.append(prefill)
             if prefill.lease is lease:
                 break
+            prefill.overtaken = True
         return self._retire(ended)
 
     def end_due(self, now_s: float) -> list[Prefill]:
-        """Return the silent prefills whose time has come, unless one before them is running late."""
+        """Return the silent prefills whose time has come, unless one before them has yet to signal."""
         ended = []
         for prefill in self._prefills.values():
-            if prefill.due_s > now_s or (prefill.signals and self._overrun_s(prefill, now_s)):
+            if prefill.due_s > now_s or (prefill.signals and self._is_running_late(prefill, now_s)):
                 break
             if not prefill.signals:
                 ended.append(prefill)
@@ -119,8 +124,15 @@ class Pipeline:
         """How long until the engine has done all of it."""
         if not (last := self._last()):
             return 0.0
-        first = next(iter(self._prefills.values()))
-        return max(last.due_s - now_s, 0.0) + (self._overrun_s(first, now_s) if first.signals else 0.0)
+        backlog_s = max(last.due_s - now_s, 0.0)
+        for prefill in self._prefills.values():
+            if prefill.due_s > now_s:
+                break
+            if prefill.signals and self._is_running_late(prefill, now_s):
+                # The prediction is wrong, so trust only what was seen: nothing from here on is done.
+                owed_s = self._sent_s - prefill.sent_before_s
+                return max(backlog_s, min(now_s - prefill.due_s + backlog_s, 2 * owed_s))
+        return backlog_s
 
     def backlog_tokens(self, now_s: float) -> float:
         return sum(
@@ -146,11 +158,10 @@ class Pipeline:
     def _last(self) -> Prefill | None:
         return next(reversed(self._prefills.values()), None)
 
-    @staticmethod
-    def _overrun_s(prefill: Prefill, now_s: float) -> float:
-        """The later a prefill is, the more may be left; but a very late one is stuck, not running."""
-        late_s = now_s - prefill.due_s
-        return late_s if 0 < late_s < 8 * prefill.cost_s else 0.0
+    def _is_running_late(self, overdue: Prefill, now_s: float) -> bool:
+        """One that was overtaken, or is late out of all proportion, is held up by something else."""
+        owed_s = self._sent_s - overdue.sent_before_s
+        return not overdue.overtaken and now_s - overdue.due_s < _STUCK_RATIO * owed_s
 
     def _retire(self, ended: list[Prefill]) -> list[Prefill]:
         for prefill in ended:

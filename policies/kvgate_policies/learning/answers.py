@@ -25,11 +25,12 @@ _PLACES = np.minimum(np.arange(len(_EDGES)), _BANDS - 1e-6)
 
 _MEMORY_ANSWERS = 200
 """A table forgets over about this many answers, to follow a shift in workload."""
-_PARENT_WEIGHT = 15.0
+_PARENT_WEIGHT = 12.0
 """In each band, the broader table counts as this many answers."""
 _MAX_TABLES = 2048
 _COLD_MEDIAN_TOKENS = 400
 _COLD_SIGMA = 1.3
+_COLD_WEIGHT = 20.0
 
 
 def _cold_hazard() -> Floats:
@@ -116,8 +117,10 @@ class LifeTable:
         if self._curve is None or records >= self._curve_expires:
             ended = np.array(self._ended) / self._weight
             survived = np.maximum(np.cumsum(self._survivors_delta[:-1]) / self._weight, 0)
-            prior = self._parent.curve.hazard if self._parent else _COLD_HAZARD
-            hazard = (ended + _PARENT_WEIGHT * prior) / (ended + survived + _PARENT_WEIGHT)
+            prior, weight = (
+                (self._parent.curve.hazard, _PARENT_WEIGHT) if self._parent else (_COLD_HAZARD, _COLD_WEIGHT)
+            )
+            hazard = (ended + weight * prior) / (ended + survived + weight)
             self._curve = Curve(hazard, float(self._root._answers))
             self._curve_expires = records + 1 + min(records // 16, 64)
         return self._curve

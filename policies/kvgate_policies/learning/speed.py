@@ -1,26 +1,28 @@
-"""How fast an engine is, by regression on intervals whose contents are known.
+"""How fast an engine is, from intervals whose contents are known.
 
-    elapsed = lead + steps x step time + context read x read time + tokens x token time + pairs x pair time
+    decoding = steps x step time + context read x read time
+    prefill  = tokens x token time + query-key pairs x pair time + lead
 
-Context is what decoding reads from the cache; tokens and query-key pairs are prefill. The wait for a
-first token is such an interval, and so is a stretch of a stream, or a whole unstreamed reply.
+The wait for a first token is such an interval, and so is a stretch of a stream, or a whole unstreamed
+reply. Each teaches only the half that dominates it. Fitted together, a saturated engine's steps, all
+full of prefill, would pass for slow decoding, and the gate would go on saturating it.
 """
 
 from typing import NamedTuple
 
-import numpy as np
+from kvgate_policies.learning.regression import Prior, Regression
 
-_ATTENTION_TOKENS = 32_768
-"""First guess at the context where attention costs as much as the rest of prefill."""
-_DOUBLING_CONTEXT_TOKENS = 500_000
-"""The order of magnitude of the total context that doubles a decode step."""
-_MEMORY_SAMPLES = 100
-_TRUSTED_SAMPLES = 2
-_SETTLED_SAMPLES = 16
-_OUTLIER_RATIO = 1.5
-"""A preemption or a cache miss can make one interval any length, so each counts for only so much."""
-_INERTIA = 0.05
-_ATTENTION_DOUBT = 0.01
+_LIGHT_STEP_TOKENS = 64
+"""On any card, a step with no more prefill than this takes about as long as one with none."""
+_LEAST_SHARE = 0.3
+_TRUSTED_SAMPLES = 3
+_TELLING_TOKENS = 1000
+
+# Orders of magnitude, for what traffic has not yet shown.
+_STEP_S, _TOKEN_S = 0.02, 100e-6
+_CONTEXT = Prior(ratio=1 / 1_000_000, spread=1 / 200_000)
+_PAIR = Prior(ratio=1 / 32_000, spread=1 / 32_000)
+_LEAD = Prior(ratio=100, spread=150)
 
 
 class Work(NamedTuple):
@@ -53,23 +55,31 @@ class Interval(NamedTuple):
 
 class Speed:
     def __init__(self) -> None:
-        self.lead_s = 0.01
-        """From sending a request to its first token, less its prefill."""
-        self.bare_step_s = 0.02
-        self.context_token_s = 0.0
-        self.token_s = 50e-6
-        self.pair_s = self.token_s / _ATTENTION_TOKENS
-        self._samples = 0
-        self._pending: list[list[float]] = []
-        self._moments = np.zeros((6, 6))
+        self._decode = Regression(_STEP_S, [_CONTEXT], rises_slowly=True)  # a delay can only add
+        self._prefill = Regression(_TOKEN_S, [_PAIR, _LEAD])
+        self._most_tokens = 0.0
+        self._read_out()
+
+    def _read_out(self) -> None:
+        self.bare_step_s, self.context_token_s = self._decode.weights
+        self.token_s, self.pair_s, self.lead_s = self._prefill.weights
+        """The lead runs from sending a request to its first token, less its prefill."""
 
     @property
     def is_trusted(self) -> bool:
-        return self._samples >= _TRUSTED_SAMPLES
+        return self._prefill.samples >= _TRUSTED_SAMPLES
+
+    def can_predict(self, prompt_tokens: int) -> bool:
+        """Short prompts time little but the lead, and must not be grounds for refusing long ones."""
+        return self.is_trusted and self._most_tokens >= min(prompt_tokens / 4, _TELLING_TOKENS)
 
     @property
     def is_settled(self) -> bool:
-        return self._samples >= _SETTLED_SAMPLES
+        return self._prefill.is_settled or self._decode.is_settled
+
+    def step_s(self, context_tokens: float) -> float:
+        """A step that only decodes, for sequences with so much context in all."""
+        return self.bare_step_s + context_tokens * self.context_token_s
 
     def prefill_s(self, work: Work) -> float:
         return work.tokens * self.token_s + work.pairs * self.pair_s
@@ -79,49 +89,14 @@ class Speed:
         slope = self.token_s + start * self.pair_s
         return int(2 * budget_s / (slope + (slope**2 + 2 * self.pair_s * budget_s) ** 0.5))
 
-    def step_s(self, context_tokens: float) -> float:
-        """A step that only decodes, for sequences with so much context in all."""
-        return self.bare_step_s + context_tokens * self.context_token_s
-
     def learn(self, interval: Interval) -> None:
         elapsed_s, work, leads, steps, context_tokens = interval
-        decode_s = steps * self.bare_step_s + context_tokens * self.context_token_s
-        expected_s = leads * self.lead_s + decode_s + self.prefill_s(work)
-        if elapsed_s <= 0 or expected_s <= 0:
-            return
-        if self.is_settled:
-            elapsed_s = min(max(elapsed_s, expected_s / _OUTLIER_RATIO), expected_s * _OUTLIER_RATIO)
-        scale = 2 / (elapsed_s + expected_s)  # errors are relative
-        attention = work.pairs / _ATTENTION_TOKENS
-        row = (leads, steps, context_tokens, work.tokens + attention, attention, elapsed_s)
-        self._pending.append([value * scale for value in row])
-        self._samples += 1
-        if len(self._pending) > min(self._samples // 32, 16):
-            self._fit()
-
-    def _fit(self) -> None:
-        rows = np.array(self._pending)
-        self._pending.clear()
-        self._moments *= (1 - 1 / min(_MEMORY_SAMPLES, self._samples + 1)) ** len(rows)
-        self._moments += rows.T @ rows
-        for _ in range(1 if self.is_settled else 4):
-            self._solve()
-
-    def _solve(self) -> None:
-        """Inertia holds what traffic leaves undetermined. Only attention is pulled to its first guess."""
-        step_s, token_s = self.bare_step_s, self.token_s
-        context_s = max(self.context_token_s, step_s / _DOUBLING_CONTEXT_TOKENS)
-        scales = np.array([max(self.lead_s, step_s), step_s, context_s, token_s, token_s])
-        pull = np.array([_INERTIA] * 4 + [_ATTENTION_DOUBT]) / scales**2
-        anchor = np.array([self.lead_s, step_s, self.context_token_s, token_s, 0.0])
-        gram, target = self._moments[:-1, :-1] + np.diag(pull), self._moments[:-1, -1] + pull * anchor
-        floors = np.array([0.0, max(step_s / 4, 1e-6), 0.0, max(token_s / 4, 1e-9), -token_s])
-        fit = np.linalg.solve(gram, target)
-        if (low := fit < floors).any():  # hold those at their floors, and fit the others again
-            fit[low] = floors[low]
-            rest = np.ix_(~low, ~low)
-            fit[~low] = np.linalg.solve(gram[rest], target[~low] - gram[np.ix_(~low, low)] @ fit[low])
-        self.lead_s, self.bare_step_s, self.context_token_s, self.token_s, extra_s = np.maximum(
-            fit, floors
-        ).tolist()
-        self.pair_s = max(self.token_s + extra_s, 0.0) / _ATTENTION_TOKENS
+        least_s = _LEAST_SHARE * elapsed_s
+        if steps and work.tokens <= _LIGHT_STEP_TOKENS * steps:
+            other_s = leads * self.lead_s + self.prefill_s(work)
+            self._decode.add((steps, context_tokens), max(elapsed_s - other_s, least_s))
+        else:
+            other_s = steps * self.bare_step_s + context_tokens * self.context_token_s
+            self._most_tokens = max(self._most_tokens, work.tokens)
+            self._prefill.add((*work, leads), max(elapsed_s - other_s, least_s))
+        self._read_out()
