@@ -48,4 +48,4 @@ def show_results(console: Console, experiment: Experiment) -> None:
     console.print(table)
     for lines, style in ((sheet.findings, "bold"), (sheet.method, "dim"), (sheet.warnings, "yellow")):
         for line in lines(experiment):
-            console.print(Text(line, style))
+            console.print(Text(line, style), soft_wrap=True)

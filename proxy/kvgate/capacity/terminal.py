@@ -22,6 +22,7 @@ _VERDICTS = {
     Verdict.DOES_NOT_SERVE: Text("loads, does not serve", "bold yellow"),
     Verdict.SERVES: Text("serves", "bold green"),
 }
+_AFTER_A_LEVER = _VERDICTS | {Verdict.DOES_NOT_SERVE: Text("not enough", "bold yellow")}
 _LEVEL_STYLES = {Level.OK: "green", Level.SKIPPED: "dim", Level.WARNING: "yellow", Level.FAILED: "bold red"}
 _TERMS = {
     "weights_split_bytes": ("W", "blue", "weights", "split"),
@@ -148,7 +149,7 @@ def _print_levers(console: Console, report: PlanReport) -> None:
         (
             f"{lever.name}\n  {lever.flags}",
             f"{lever.sequences:,.1f}\n{lever.gain:+,.1f}",
-            _VERDICTS[lever.verdict] if lever.helps else Text("will not help", "dim"),
+            _AFTER_A_LEVER[lever.verdict] if lever.helps else Text("will not help", "dim"),
             lever.cost,
         )
         for lever in report.levers

@@ -63,6 +63,7 @@ def demo(watch: bool) -> None:
     ]
     experiment.conduct(contenders, partial(show_progress, Console(stderr=True)))
     show_results(Console(), experiment)
+    click.echo("\n`kvgate demo --watch` shows the gate at work on its status page.", err=True)
 
 
 async def _play_bare(calls: Iterable[Call], run: Run) -> None:

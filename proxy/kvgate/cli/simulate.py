@@ -25,7 +25,8 @@ _RAMP_STEP_S = 300.0
     multiple=True,
     type=click.Choice([*BASELINES, *(policy.value for policy in Policy)]),
     metavar="NAME",
-    help=f"What to compare, repeated: {', '.join([*BASELINES, *Policy])}. By default the first four.",
+    help=f"What to compare, repeated: {', '.join([*BASELINES, *Policy])}. "
+    "By default the first three and the gate's own.",
 )
 @click.option("--cap", type=values.COUNT, help="Requests in flight under `cap` and `limits`.")
 @click.option("--preset", type=click.Choice(list(PRESETS)), help="A ready-made card.")
