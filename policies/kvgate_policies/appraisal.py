@@ -7,9 +7,9 @@ from kvgate_policies.books.ledger import Lease
 from kvgate_policies.queue import Waiter
 from kvgate_policies.ticket import Priority
 
-_UNSTREAMED_RISK = 0.2
+# The share of answers that may end before the length which is counted on to make up for a delay.
 _STREAM_RISK = 0.05
-"""The share of answers that may end before the length which pacing counts on."""
+_UNSTREAMED_RISK = 0.2
 _HANDICAP = 8.0
 """With no deadline, a request yields to later arrivals for this many times its own cost."""
 _BIG_SHARE = 0.2
@@ -57,7 +57,7 @@ class Appraiser:
             waiter.due_s = ticket.arrived_s + slo.first_token_s(lease.prompt_tokens)
             if not ticket.streamed and slo.tpot_s is not None:
                 # Only its end is timed, so it can start late by part of what its answer will win back.
-                gain_s = max(slo.tpot_s - max(engine.token_gap_s, engine.step_s), 0.0)
+                gain_s = max(slo.tpot_s - max(engine.stopwatch.token_gap_s, engine.step_s), 0.0)
                 waiter.due_s += slo.answer_s(0) / 2 + lease.sure_tokens * gain_s
             # Not all can be served, so the most requests and tokens for the engine's time go first.
             worth = 1 + waiter.tokens / (self._mean_tokens or waiter.tokens or 1)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from kvgate_policies import pacing, refusals
+from kvgate_policies import refusals
 from kvgate_policies.appraisal import quote
 from kvgate_policies.books.engine import Engine
 from kvgate_policies.offer import Offer
@@ -157,7 +157,7 @@ class Dispatch:
         self.granted.append((waiter, engine))
         self._send(offer)
         if lease.sent_tokens:
-            alone_s = pacing.first_token_s(engine, offer.prefill_s)
+            alone_s = offer.round.pace.first_token_s(offer.prefill_s)
             lease.due_s, lease.hoped_s = (
                 waiter.due_s,
                 min(waiter.due_s, self.now_s + _WARMING_STRETCH * alone_s),

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-from kvgate_policies import pacing
 from kvgate_policies.books.ledger import Lease
 from kvgate_policies.policy import Round
 from kvgate_policies.ticket import Wait
@@ -24,7 +23,7 @@ class Offer(NamedTuple):
         engine = self.round.engine
         if self.due_s == math.inf or not engine.speed.can_predict(self.lease.prompt_tokens):
             return self.due_s
-        return self.due_s - _START_MARGIN * pacing.first_token_s(engine, self.prefill_s)
+        return self.due_s - _START_MARGIN * self.round.pace.first_token_s(self.prefill_s)
 
     @property
     def burden_s(self) -> float:

@@ -61,7 +61,7 @@ class Round:
             self.closed_by
             or self._check_share(lease)
             or self._check_scratch(lease)
-            or self._check_engine_queue()
+            or self._check_engine_queue(lease)
             or self._check_pace(lease, prefill_s, start_by_s)
             or self._check_memory(lease)
         )
@@ -86,13 +86,16 @@ class Round:
             return Wait.SCRATCH
         return None
 
-    def _check_engine_queue(self) -> Wait | None:
+    def _check_engine_queue(self, lease: Lease) -> Wait | None:
         """Whatever would only wait inside the engine waits here, where it can be reordered or refused."""
         engine, limit = self.engine, self.engine.sequence_limit
-        # One beyond the limit keeps the engine fed, and shows if the limit was inferred wrongly.
-        if limit is not None and engine.ledger.sequences + engine.readings.strangers(self.now_s) > limit:
-            self.closed_by = Wait.SLOTS
-        elif engine.readings.is_backed_up(self.now_s):
+        sequences = engine.ledger.sequences
+        if limit is not None and (over := sequences + engine.readings.strangers(self.now_s) - limit) > 0:
+            # Enough go beyond the limit to fill the slots that come free while a request is on its way.
+            steps = 1 + lease.lengths.curve.mean(lease.answer_floor, lease.answer_limit)
+            if over > limit * (1 + engine.speed.lead_s / engine.step_s) / steps:
+                self.closed_by = Wait.SLOTS
+        elif engine.readings.is_backed_up(sequences, self.now_s):
             self.closed_by = Wait.MEMORY
         return self.closed_by
 

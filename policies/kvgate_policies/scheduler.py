@@ -141,7 +141,11 @@ class Scheduler:
 
     def warmed(self, ticket: Ticket, now_s: float, *, ok: bool, cached_tokens: int | None = None) -> None:
         """The slice of a `Warm` has come back, with its cache hit if the engine told."""
-        if (held := self._held(ticket, now_s)) and held[1].stage is Stage.WARMING:
+        if (
+            (held := self._held(ticket, now_s))
+            and held[1].stage is Stage.WARMING
+            and held[1] in held[0].pipeline
+        ):
             held[0].end_slice(held[1], now_s, ok=ok, cached_tokens=cached_tokens)
 
     def first_token(self, ticket: Ticket, now_s: float) -> None:

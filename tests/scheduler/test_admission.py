@@ -78,7 +78,7 @@ def test_tenants_share_by_weighted_tokens_and_not_by_requests():
     sizes = {Tenant("small"): 500, Tenant("large"): 1000, Tenant("paying", weight=2): 1000}
     for tenant, size in sizes.items():
         for _ in range(200):
-            rig.scheduler.submit(ticket(size, tenant=tenant), 0)
+            rig.scheduler.submit(ticket(size, 10, tenant=tenant), 0)
     served = dict.fromkeys(sizes, 0)
     for _ in range(300):
         rig.finish(running.pop(0))
@@ -175,7 +175,7 @@ def test_a_limit_on_sequences_is_inferred_and_dropped_when_proved_wrong():
         rig.submit(10, 100)
     for scrape in range(3):
         rig.read(0.04, 4, 2, generated_tokens=100 * scrape)
-    assert (rig.books.sequence_limit, rig.submit(10).waited_for) == (4, Wait.SLOTS)
+    assert (rig.books.sequence_limit, rig.submit(10, 100).waited_for) == (4, Wait.SLOTS)
     rig.read(0.06, 6, 0, generated_tokens=400)
     assert (rig.books.sequence_limit, len(rig.started)) == (None, 7)
 

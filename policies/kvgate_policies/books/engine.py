@@ -1,5 +1,6 @@
 """One engine as the gate pictures it. Events change the picture here; the policy only reads it."""
 
+import math
 from collections.abc import Iterable
 from itertools import islice
 
@@ -12,8 +13,9 @@ from kvgate_policies.books.pipeline import Mark, Pipeline, Prefill
 from kvgate_policies.books.prefix_cache import PrefixCache
 from kvgate_policies.books.readings import Readings
 from kvgate_policies.books.slice_audit import SliceAudit
+from kvgate_policies.books.stopwatch import Stopwatch
 from kvgate_policies.learning.footprint import Footprint
-from kvgate_policies.learning.speed import Interval, Speed, Work
+from kvgate_policies.learning.speed import Speed, Work
 from kvgate_policies.pool import Pool, PoolId, Reading
 from kvgate_policies.scratch import ScratchBudget
 from kvgate_policies.settings import Policy, Settings
@@ -23,9 +25,6 @@ _FORECAST_LIFE_STEPS = 4
 _LEASES_PER_EXTRA_STEP = 128
 """A big forecast is dear to rebuild, and its pool changes slowly in proportion."""
 _RECORD_EVERY_STEPS = 16
-_SAMPLE_GAP_S = 0.01
-_STRETCH_STEPS = 6
-_GAP_MEMORY_STEPS = 1000
 
 
 class Engine:
@@ -37,17 +36,14 @@ class Engine:
         self.speed = Speed()
         self.clock = StepClock()
         self.pipeline = Pipeline(self.speed, self.clock)
-        self.token_gap_s = 0.0
-        """The time between tokens that answers have had of late, prefill included."""
+        self.stopwatch = Stopwatch(self.speed, self.clock, self.pipeline)
         self.warming: list[Lease] = []
         self.foreground_s = float("-inf")
         """When it last took a request that was not `batch`."""
         self._unstreamed: dict[Lease, Mark] = {}
-        self._stretch: Mark | None = None
-        """The start of the run of steps that streams are timing."""
+        """When each of them that is answering was sent."""
         self._answer_blocks = 0
         self._recorded_step = 0.0
-        self._sampled_s = float("-inf")
         self.open(pool)
 
     def open(self, pool: Pool) -> None:
@@ -170,46 +166,42 @@ class Engine:
             self.pipeline.drop(lease)
             self.slices.judge(now_s, hit=False)
             lease.sliceable = False
-        elif prefill := self._end_prefill(lease, now_s):
-            expected = lease.sent_tokens - int(prefill.work.tokens)
-            if cached_tokens is None:
-                self.slices.expect(expected)
-            else:
-                self.slices.judge(now_s, hit=cached_tokens >= expected / 2)
+            return
+        prefill = self._end_prefill(lease, now_s)
+        self._time(prefill, now_s)
+        expected = lease.sent_tokens - int(prefill.work.tokens)
+        if cached_tokens is None:
+            self.slices.expect(expected)
+        else:
+            self.slices.judge(now_s, hit=cached_tokens >= expected / 2)
 
     def first_token(self, lease: Lease, now_s: float) -> None:
         self.scratch.end_prefill(lease)
-        if prefill := self._end_prefill(lease, now_s):
-            if lease.sent_tokens and self.speed.is_trusted:
-                warmed_s = self.speed.prefill_s(Work.between(0, lease.sent_tokens))
-                self.slices.judge(now_s, hit=now_s - prefill.due_s < 0.8 * warmed_s + prefill.cost_s)
-            self._begin_answer(prefill, now_s)
+        prefill = self._end_prefill(lease, now_s)
+        if lease.sent_tokens:  # had it missed its slices, it would have taken that much longer
+            warmed_s = self.speed.prefill_s(Work.between(0, lease.sent_tokens))
+            self.slices.judge(now_s, hit=now_s - prefill.due_s < 0.8 * warmed_s + prefill.cost_s)
+        self._begin_answer(prefill, now_s)
+        self._time(prefill, now_s)
 
     def release(self, lease: Lease, outcome: Outcome, usage: Usage | None, now_s: float) -> float:
         """Return the tokens that it was served."""
         completed = outcome is Outcome.COMPLETED
-        if (
-            completed
-            and lease.stage is Stage.PREFILLING
-            and (prefill := self._end_prefill(lease, now_s, False))
-        ):
-            self._begin_answer(prefill, now_s)
+        if completed and lease.stage is Stage.PREFILLING:
+            self._begin_answer(self._end_prefill(lease, now_s), now_s)
         self.pipeline.drop(lease)
-        produced = lease.produced(self.clock.steps)
-        if usage:
-            produced = usage.answer_tokens / lease.sequences
+        produced = usage.answer_tokens / lease.sequences if usage else lease.produced(self.clock.steps)
         if lease.stage is Stage.WARMING:
             self.warming.remove(lease)
         elif lease.stage is Stage.ANSWERING:
             self.clock.leave(lease)
             sent = self._unstreamed.pop(lease, None)
             if completed and (usage or lease.ticket.streamed):
-                self._record_length(lease, produced, ended=produced < lease.answer_limit)
-            ended_together = lease.sequences == 1 or produced == lease.answer_limit
-            if completed and usage and sent and ended_together and self._wants_sample(now_s):
-                self._learn(sent.until(self.pipeline.mark(now_s), produced, leads=1), produced)
+                lease.record_length(produced, ended=produced < lease.answer_limit)
+            if completed and usage and sent:
+                self.stopwatch.time_reply(lease, sent, produced, now_s)
             if not self.clock.has_streams:
-                self._stretch = None
+                self.stopwatch.time_streams(now_s)
         self.cache.free(self._leave(lease), lease.span_blocks, lease.unshareable_blocks(produced))
         self.cache.shrink_to(self.pool.blocks)
         return lease.prompt_tokens + produced * lease.sequences
@@ -223,26 +215,26 @@ class Engine:
             self.slices.count(hits, now_s)
 
         if not self.pipeline:
-            self._time_streams(now_s)
+            self.stopwatch.time_streams(now_s)
         steps, observed = self.clock.steps, reading.usage * self.pool.blocks
         if abs(steps - self._recorded_step) >= _RECORD_EVERY_STEPS:
             self._recorded_step = steps
             for lease in leases:
-                self._record_length(lease, lease.produced(steps), ended=False)
+                lease.record_length(lease.produced(steps), ended=False)
         if self.footprint and reading != last and 0 < reading.running == ours == self.clock.sequences:
             lengths = np.array([lease.longest_prompt_tokens + lease.produced(steps) for lease in leases])
             sequences = np.array([float(lease.sequences) for lease in leases])
             self.footprint.learn(self.ledger.reserved_blocks(steps), lengths, sequences, observed)
 
         reserved = self.reserved_blocks()
-        prefilling = ours - self.clock.sequences
-        self.readings.add(reading, now_s, blocks=observed - reserved, sequences=ours, prefills=prefilling)
+        may_wait = ours - min(self.clock.sequences, self.sequence_limit or ours)
+        self.readings.add(reading, now_s, blocks=observed - reserved, sequences=ours, may_wait=may_wait)
         self._answer_blocks = int(max(reserved, observed)) - self.ledger.prompt_blocks
         self.cache.shrink_to(self.pool.blocks - max(reserved, observed))
 
     def _send(self, lease: Lease, work: Work, now_s: float, *, signals: bool) -> None:
         if not self.pipeline:
-            self._time_streams(now_s)
+            self.stopwatch.time_streams(now_s)
         self.pipeline.send(lease, work, now_s, signals=signals)
 
     def _enter(self, lease: Lease) -> None:
@@ -270,28 +262,16 @@ class Engine:
         self.cache.fill(spans)
         self.cache.shrink_to(self.pool.blocks - self.ledger.prompt_blocks - self._answer_blocks)
 
-    def _end_prefill(self, lease: Lease, now_s: float, timed: bool = True) -> Prefill | None:
-        if not (ended := self.pipeline.end(lease)):
-            return None
-        *silent, prefill = ended
+    def _end_prefill(self, lease: Lease, now_s: float) -> Prefill:
+        *silent, prefill = self.pipeline.end(lease)
         for earlier in silent:
             self._begin_answer(earlier, now_s)
-        if timed:
-            self._time_streams(now_s)
-        if timed and prefill.alone and not self._slots_are_full() and self._wants_sample(now_s):
-            self.speed.learn(Interval(now_s - prefill.sent.at_s, prefill.work, leads=1))
         return prefill
 
-    def _wants_sample(self, now_s: float) -> bool:
-        """Requests that end within a moment of one another say the same of the speed."""
-        if self.speed.is_settled and now_s - self._sampled_s < _SAMPLE_GAP_S:
-            return False
-        self._sampled_s = now_s
-        return True
-
-    def _slots_are_full(self) -> bool:
-        limit = self.sequence_limit
-        return limit is not None and self.ledger.sequences >= limit
+    def _time(self, prefill: Prefill, now_s: float) -> None:
+        self.stopwatch.time_streams(now_s)
+        if self.ledger.sequences < (self.sequence_limit or math.inf):  # else it may have waited for a slot
+            self.stopwatch.time_prefill(prefill, now_s)
 
     def _begin_answer(self, prefill: Prefill, now_s: float, steps_ago: float = 0.0) -> None:
         lease, slo = prefill.lease, self.settings.slo
@@ -300,32 +280,10 @@ class Engine:
         self.clock.join(lease)
         if not ticket.streamed:
             self._unstreamed[lease] = prefill.sent
-        elif self._stretch is None:
-            self._stretch = self.pipeline.mark(now_s)
         begun_s = now_s
         if not ticket.streamed and slo.ttft_s is not None:
             begun_s = ticket.arrived_s + slo.first_token_s(lease.prompt_tokens)
         lease.due_s = float("inf") if ticket.priority is Priority.BATCH else begun_s + slo.answer_s(0)
-
-    def _time_streams(self, now_s: float) -> None:
-        """Called when no prefill is half done, so that a stretch holds a known amount of it."""
-        start, end = self._stretch, self.pipeline.mark(now_s)
-        if start is None or not self.clock.has_streams:
-            self._stretch = end if self.clock.has_streams else None
-        elif (steps := end.steps - start.steps) >= _STRETCH_STEPS:
-            self._stretch = end
-            self._learn(start.until(end, steps), steps)
-
-    def _learn(self, interval: Interval, steps: float) -> None:
-        self.speed.learn(interval)
-        self.token_gap_s += (interval.elapsed_s - steps * self.token_gap_s) / (steps + _GAP_MEMORY_STEPS)
-
-    @staticmethod
-    def _record_length(lease: Lease, produced: float, *, ended: bool) -> None:
-        # Below its floor an answer cannot end, so surviving there says nothing.
-        if produced > lease.answer_floor and lease.answer_floor < lease.answer_limit:
-            lease.lengths.record(max(lease.recorded_tokens, lease.answer_floor), produced, ended=ended)
-            lease.recorded_tokens = produced
 
     def check_invariants(self) -> None:
         self.ledger.check_invariants()

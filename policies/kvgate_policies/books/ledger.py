@@ -35,8 +35,6 @@ class Lease:
         self.sent_tokens = 0
         """How much of the prompt its slices have covered."""
         self.first_step = 0.0
-        self.recorded_tokens = 0.0
-        """How much of the answer its life table has been told of."""
         self.due_s = float("inf")
         """While warming, when its first token is due. Then, when its answer starts to run late."""
         self.hoped_s = float("inf")
@@ -44,6 +42,7 @@ class Lease:
         self.sure_tokens = 0.0
         """A length that its answer will very likely reach."""
         self.shared_spans = 0
+        self._recorded_tokens = 0.0
         self.quote(pool)
 
     def quote(self, pool: Pool) -> None:
@@ -87,6 +86,12 @@ class Lease:
         if self.stage is not Stage.ANSWERING:
             return 0.0
         return min(max(steps - self.first_step + 1, self.ticket.events / self.sequences), self.answer_limit)
+
+    def record_length(self, produced: float, *, ended: bool) -> None:
+        # Below its floor an answer cannot end, so surviving there says nothing.
+        if produced > self.answer_floor and self.answer_floor < self.answer_limit:
+            self.lengths.record(max(self._recorded_tokens, self.answer_floor), produced, ended=ended)
+            self._recorded_tokens = produced
 
     def unshareable_blocks(self, produced: float) -> int:
         return self.private_blocks + self.sequences * self.pool.blocks_for(self.tail_tokens + int(produced))

@@ -5,6 +5,7 @@ nothing, so its prefill is taken to end when predicted, or when a later one does
 """
 
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from kvgate_policies.books.clock import StepClock
@@ -12,6 +13,7 @@ from kvgate_policies.books.ledger import Lease
 from kvgate_policies.learning.speed import Interval, Speed, Work
 
 _STUCK_RATIO = 16
+_MOST_SHARING = 8
 
 
 class Mark(NamedTuple):
@@ -42,6 +44,8 @@ class Prefill:
     """No other prefill ran between its sending and its end, so its time is its own."""
     sent_before_s: float
     overtaken: bool = False
+    shared_s: float = 0.0
+    """Later prefills that will run in its step, and so delay its signal."""
 
 
 class Pipeline:
@@ -79,6 +83,10 @@ class Pipeline:
         if last := self._last():
             last.alone &= now_s > last.due_s - last.cost_s / 2  # else the two may share a step
             start_s = max(start_s, last.due_s)
+        for earlier in islice(reversed(self._prefills.values()), _MOST_SHARING):
+            if earlier.due_s - earlier.cost_s < now_s + self._speed.lead_s / 2:
+                break
+            earlier.shared_s += cost_s
         sent, due_s = self.mark(now_s), start_s + cost_s
         self._prefills[lease] = Prefill(lease, work, cost_s, sent, due_s, signals, not last, self._sent_s)
         self._sent_s += cost_s
@@ -96,8 +104,6 @@ class Pipeline:
 
     def end(self, lease: Lease) -> list[Prefill]:
         """A prefill was seen to end. Return the silent ones that must have ended before it, then it."""
-        if lease not in self._prefills:
-            return []
         ended = []
         for prefill in self._prefills.values():
             if prefill.lease is lease or not prefill.signals:
@@ -128,7 +134,8 @@ class Pipeline:
         for prefill in self._prefills.values():
             if prefill.due_s > now_s:
                 break
-            if prefill.signals and self._is_running_late(prefill, now_s):
+            is_overdue = prefill.signals and now_s > prefill.due_s + prefill.shared_s
+            if is_overdue and self._is_running_late(prefill, now_s):
                 # The prediction is wrong, so trust only what was seen: nothing from here on is done.
                 owed_s = self._sent_s - prefill.sent_before_s
                 return max(backlog_s, min(now_s - prefill.due_s + backlog_s, 2 * owed_s))

@@ -4,7 +4,7 @@ A scrape lags the ledger by a step or so, so nothing is concluded from one readi
 from the first: a gate that starts beside a busy engine must not take it for empty.
 """
 
-from collections import deque
+from typing import NamedTuple
 
 from kvgate_policies.pool import Reading
 
@@ -14,38 +14,50 @@ _PLATEAU_STEPS = 8
 _PLATEAU_USAGE = 0.8
 
 
+class _Excess(NamedTuple):
+    blocks: float = 0
+    strangers: float = 0
+    stuck: float = 0
+
+
+_NO_EXCESS = _Excess()
+
+
 class Readings:
     def __init__(self) -> None:
         self.last: Reading | None = None
         self.sequence_limit: int | None = None
         self._fresh_s = float("-inf")
-        self._excess: deque[tuple[float, int, int]] = deque(maxlen=2)
+        self._latest: _Excess | None = None
+        self._excess = _NO_EXCESS
+        self._sequences = 0
         self._plateau: list[Reading] = []
 
-    def add(self, reading: Reading, now_s: float, *, blocks: float, sequences: int, prefills: int) -> None:
-        """`blocks` is how far it exceeds the ledger; `sequences` and `prefills` are the gate's own."""
+    def add(self, reading: Reading, now_s: float, *, blocks: float, sequences: int, may_wait: int) -> None:
+        """`blocks` is how far it exceeds the ledger. Of the gate's `sequences`, so many `may_wait`."""
         if reading != self.last or not (reading.running or reading.waiting):
             self._fresh_s = now_s
         strangers = reading.running + reading.waiting - sequences
-        self._excess.append((max(blocks, 0.0), max(strangers, 0), max(reading.waiting - prefills, 0)))
+        latest = _Excess(max(blocks, 0.0), max(strangers, 0), max(reading.waiting - may_wait, 0))
+        self._excess = _Excess(*map(min, latest, self._latest or latest))
+        self._latest, self._sequences = latest, sequences
         self._find_limit(reading)
         self.last = reading
 
     def unexplained_blocks(self, now_s: float) -> float:
-        return self._lasting(0, now_s)
+        return self._fresh(now_s).blocks
 
     def strangers(self, now_s: float) -> int:
         """Sequences in the engine that did not come through the gate."""
-        return int(self._lasting(1, now_s))
+        return int(self._fresh(now_s).strangers)
 
-    def is_backed_up(self, now_s: float) -> bool:
-        """Whether more waits inside the engine than the prefill just sent, as after a preemption."""
-        return self._lasting(2, now_s) > (self.sequence_limit is not None) * 2
+    def is_backed_up(self, sequences: int, now_s: float) -> bool:
+        """Whether too many waited in the engine, as after a preemption, and few have left since."""
+        stuck = self._fresh(now_s).stuck
+        return stuck > 0 and sequences > self._sequences - stuck / 2
 
-    def _lasting(self, field: int, now_s: float) -> float:
-        if now_s - self._fresh_s > _STALE_S:
-            return 0.0
-        return min(self._excess[0][field], self._excess[-1][field])
+    def _fresh(self, now_s: float) -> _Excess:
+        return self._excess if now_s - self._fresh_s <= _STALE_S else _NO_EXCESS
 
     def _find_limit(self, reading: Reading) -> None:
         """Slots are what binds if, step after step, the same number run while others wait by free memory."""

@@ -1,0 +1,51 @@
+"""Cuts an engine's history into intervals of known contents, for `Speed` to learn from."""
+
+from kvgate_policies.books.clock import StepClock
+from kvgate_policies.books.ledger import Lease
+from kvgate_policies.books.pipeline import Mark, Pipeline, Prefill
+from kvgate_policies.learning.speed import Interval, Speed
+
+_STRETCH_STEPS = 6
+_SAMPLE_GAP_S = 0.01
+"""Requests that end within a moment of one another say the same thing."""
+_GAP_MEMORY_STEPS = 1000
+
+
+class Stopwatch:
+    def __init__(self, speed: Speed, clock: StepClock, pipeline: Pipeline) -> None:
+        self.token_gap_s = 0.0
+        """The time between tokens that answers have had of late, prefill included."""
+        self._speed, self._clock, self._pipeline = speed, clock, pipeline
+        self._stretch: Mark | None = None
+        self._sampled_s = float("-inf")
+
+    def time_streams(self, now_s: float) -> None:
+        """Call when no prefill is half done, so that each stretch of steps holds a known amount of it."""
+        start = self._stretch
+        if not self._clock.has_streams:
+            self._stretch = None
+        elif start is None:
+            self._stretch = self._pipeline.mark(now_s)
+        elif (steps := self._clock.steps - start.steps) >= _STRETCH_STEPS:
+            self._stretch = self._pipeline.mark(now_s)
+            self._learn(start.until(self._stretch, steps), steps)
+
+    def time_prefill(self, prefill: Prefill, now_s: float) -> None:
+        if prefill.alone and self._wants_sample(now_s):
+            self._speed.learn(Interval(now_s - prefill.sent.at_s, prefill.work, leads=1))
+
+    def time_reply(self, lease: Lease, sent: Mark, answer_tokens: float, now_s: float) -> None:
+        """An unstreamed request lasted as many steps as its longest answer has tokens."""
+        is_longest = lease.sequences == 1 or answer_tokens == lease.answer_limit
+        if is_longest and self._wants_sample(now_s):
+            self._learn(sent.until(self._pipeline.mark(now_s), answer_tokens, leads=1), answer_tokens)
+
+    def _wants_sample(self, now_s: float) -> bool:
+        if self._speed.is_settled and now_s - self._sampled_s < _SAMPLE_GAP_S:
+            return False
+        self._sampled_s = now_s
+        return True
+
+    def _learn(self, interval: Interval, steps: float) -> None:
+        self._speed.learn(interval)
+        self.token_gap_s += (interval.elapsed_s - steps * self.token_gap_s) / (steps + _GAP_MEMORY_STEPS)
