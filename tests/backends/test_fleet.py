@@ -312,6 +312,14 @@ async def test_keyed_vllm_serves_without_a_key_of_the_gates(start_engine, watch)
     assert not [seen for seen in engines[1].requests if "Authorization" in seen.headers]
 
 
+async def test_measuring_again_does_not_repeat_a_warning(engine, watch, caplog):
+    watched = await watch(engine.url)
+    await watched.fleet.configure([BackendSettings(engine.url)], EngineSettings(model_config="/other"))
+    await watched.looks_until(lambda: watched.backend.monitor.guard.engine.model_config)
+    await watched.backend.monitor.refresh()
+    assert caplog.text.count("unguarded") == 1
+
+
 async def test_keyed_sglang_is_measured_with_the_first_good_key(serve, watch):
     watched = await watch((await serve(servers.sglang("right"))).url, wait=False)
     await watched.until(lambda: watched.status.state is State.NEEDS_KEY)

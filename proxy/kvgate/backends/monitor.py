@@ -284,6 +284,7 @@ class Monitor:
             guard.reconfigure(facts, engine)
             return guard
         await self._stop_guard()
+        warned = guard and guard.status().unguarded
         source = gpu_source(self._session, self._control.url, engine)
         standing = self._standing
         self.guard = guard = ScratchGuard(
@@ -291,7 +292,7 @@ class Monitor:
         )
         self._guard_task = asyncio.create_task(_keep(guard, standing.name))
         await guard.first_look()
-        if unguarded := guard.status().unguarded:
+        if (unguarded := guard.status().unguarded) and unguarded != warned:
             logger.warning("%s: %s", standing.name, unguarded)
         return guard
 

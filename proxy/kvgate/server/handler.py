@@ -41,6 +41,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_SEND_ATTEMPTS = 8
 _MAX_LATE_COUNTS = 4
+_QUICK_LIST_PROMPTS = 1024
 
 
 class Handler:
@@ -115,7 +116,7 @@ class Handler:
 
         if is_bound:
             await self._run_while_counting(call, ticket)
-        elif call.request.listing and len(runs := self._admission.scheduler.partition(ticket)) > 1:
+        elif call.request.listing and len(runs := await self._partition(ticket)) > 1:
             return await self._run_in_parts(call, ticket.price, runs)
         else:
             with self._admission.lease(ticket) as lease:
@@ -191,6 +192,12 @@ class Handler:
                     counting.add_done_callback(self._late_counts.discard)
                 else:
                     counting.cancel()
+
+    async def _partition(self, ticket: Ticket) -> list[range]:
+        runs = self._admission.scheduler.partition(ticket)
+        if len(ticket.price.prompts) > _QUICK_LIST_PROMPTS:
+            await asyncio.sleep(0)  # Submitting it walks the list again, so the streams get a turn first.
+        return runs
 
     async def _run_in_parts(self, call: Call, price: Price, runs: list[range]) -> web.StreamResponse:
         assert call.request.listing is not None
