@@ -4,7 +4,7 @@ import math
 
 from kvgate_policies.books.engine import Engine
 from kvgate_policies.books.ledger import Lease
-from kvgate_policies.queue import Waiter
+from kvgate_policies.queue import Queue, Waiter
 from kvgate_policies.ticket import Priority
 
 # The share of answers that may end before the length which is counted on to make up for a delay.
@@ -32,7 +32,8 @@ def quote(waiter: Waiter, engine: Engine) -> Lease:
 
 
 class Appraiser:
-    def __init__(self) -> None:
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
         self._mean_tokens = 0.0
         self._requests = 0
         self._demand_s = 0.0
@@ -50,7 +51,12 @@ class Appraiser:
         blocks = engine.ledger.fresh_blocks(lease, 0.75 * answer)
         share = min(max(blocks / pool.blocks, lease.sequences / (engine.sequence_limit or math.inf)), 1.0)
         decode_s = share * answer * engine.step_s
-        waiter.engine_s = waiter.prefill_s + decode_s
+        sharers = 0
+        if len(prompts := lease.price.prompts) == 1:
+            span = (engine.cached_tokens(lease) + 3 * prompts[0].tokens) // 4 // lease.price.span_tokens
+            waiter.cold_span = prompts[0].prefix[span] if span < len(lease.spans) else None
+            sharers = self._queue.count_awaiting(lease.spans)
+        waiter.engine_s = (waiter.prefill_s + decode_s) / (1 + sharers)
         waiter.tokens = lease.prompt_tokens + answer * lease.sequences
 
         if slo.ttft_s is not None and ticket.priority is not Priority.BATCH and not ticket.committed:

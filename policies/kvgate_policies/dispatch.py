@@ -8,6 +8,7 @@ from operator import attrgetter
 from kvgate_policies import refusals
 from kvgate_policies.appraisal import quote
 from kvgate_policies.books.engine import Engine
+from kvgate_policies.books.ledger import Lease
 from kvgate_policies.offer import Offer
 from kvgate_policies.policy import Round
 from kvgate_policies.queue import Queue, Waiter
@@ -17,6 +18,8 @@ _WARMING_STRETCH = 1.25
 """A sliced prompt lets others in between until it would take this many times as long as alone."""
 _AHEAD_SERVED = 0.5
 """The least share of the prefill queued ahead of a newcomer that is taken to run before it."""
+_LIGHT_QUEUE = 0.4
+"""The queue is light while its work is less than this share of what a request may wait."""
 _REST_PER_DRAIN = 2.0
 """After going first by age, a tenant may not again for this many times what that cost the others."""
 _MAX_RESTING = 1024
@@ -49,6 +52,7 @@ class Dispatch:
     """Of the request before the newest, as a sign of whether more will come soon."""
     decisions: list[Decision] = field(default_factory=list)
     granted: list[tuple[Waiter, Engine]] = field(default_factory=list)
+    started: list[Lease] = field(default_factory=list)
     hopeless: list[Waiter] = field(default_factory=list)
     _rounds: dict[Engine, Round] = field(default_factory=dict)
 
@@ -117,12 +121,23 @@ class Dispatch:
         ranked = self.queue.front()
         last = ranked[-1][0]
         front = [(waiter, not waiter.is_big or standing.outranks(last)) for standing, waiter in ranked]
-        elders = self.queue.elders(self.now_s)
-        if elder := next((e for e in elders if not self.rests.is_resting(e.ticket, self.now_s)), None):
-            front = [entry for entry in front if entry[0] is not elder]
-            betters = sum(waiter.ticket.priority < elder.ticket.priority for waiter, _ in front)
-            front.insert(betters, (elder, True))
+        if first := self._elder() or self._most_urgent(ranked[0][1]):
+            front = [entry for entry in front if entry[0] is not first]
+            betters = sum(waiter.ticket.priority < first.ticket.priority for waiter, _ in front)
+            front.insert(betters, (first, not first.is_big or first.elder_s <= self.now_s))
         return front
+
+    def _elder(self) -> Waiter | None:
+        elders = self.queue.elders(self.now_s)
+        return next((elder for elder in elders if not self.rests.is_resting(elder.ticket, self.now_s)), None)
+
+    def _most_urgent(self, best: Waiter) -> Waiter | None:
+        """While there is time for all, nobody need lose, so the nearest deadline goes first."""
+        first = self.queue.first_to_expire()
+        if first is None or first.due_s == float("inf"):
+            return None
+        queued_s = self.queue.engine_s / max(len(self.engines_for(first.ticket)), 1)
+        return first if queued_s < _LIGHT_QUEUE * (best.due_s - best.ticket.arrived_s) else None
 
     def _serve(self, waiter: Waiter, may_drain: bool) -> None:
         ticket = waiter.ticket
@@ -171,6 +186,7 @@ class Dispatch:
             self.decisions.append(Warm(lease.ticket, engine.id, cut))
         else:
             engine.send(lease, self.now_s)
+            self.started.append(lease)
             self.decisions.append(Start(lease.ticket, engine.id))
 
     def _give_up(self, waiter: Waiter) -> None:

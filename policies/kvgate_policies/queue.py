@@ -7,9 +7,10 @@ Invariant: a waiter is in one lane of one line and in the expiry order, or in no
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import count, islice, takewhile
+from itertools import chain, count, islice, takewhile
 from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
@@ -44,6 +45,8 @@ class Waiter:
     expires_s: float = float("inf")
     elder_s: float = float("inf")
     """When, being big, it has waited long enough to go first."""
+    cold_span: int | None = None
+    """A span well into the part of its prompt that is not cached: who has it too shares most of that."""
     quotes: dict[PoolId, Lease] = field(default_factory=dict)
     serial: int = field(default_factory=_serials.__next__)
 
@@ -142,6 +145,7 @@ class Queue:
         self.by_class: dict[Priority, OrderedDict[Ticket, None]] = {each: OrderedDict() for each in Priority}
         self.class_bytes = dict.fromkeys(Priority, 0)
         self.engine_s = 0.0
+        self._by_cold_span: dict[int, dict[Waiter, None]] = {}
         self._lines: dict[tuple[Priority, str, str | None], _Line] = {}
         self._by_expiry: Waiters = SortedKeyList(key=attrgetter("expires_s", "serial"))
         self._big: Waiters = SortedKeyList(key=attrgetter("elder_s", "serial"))
@@ -158,37 +162,58 @@ class Queue:
         self.waiters[ticket] = waiter
         self.by_class[ticket.priority][ticket] = None
         self.class_bytes[ticket.priority] += ticket.body_bytes
-        self.engine_s += waiter.engine_s
         key = _line_key(ticket)
         if key not in self._lines:
             self._lines[key] = _Line(ticket.priority)
-        self._lines[key].add(waiter)
-        self._by_expiry.add(waiter)
-        if waiter.is_big:
-            self._big.add(waiter)
+        self._index(waiter)
 
     def remove(self, waiter: Waiter) -> None:
         ticket = waiter.ticket
         del self.waiters[ticket]
         del self.by_class[ticket.priority][ticket]
         self.class_bytes[ticket.priority] -= ticket.body_bytes
-        self.engine_s = self.engine_s - waiter.engine_s if self.waiters else 0.0
-        line = self._lines[_line_key(ticket)]
-        line.remove(waiter)
-        if not line.lanes:
+        self._unindex(waiter)
+        if not self._lines[_line_key(ticket)].lanes:
             del self._lines[_line_key(ticket)]
+
+    @contextmanager
+    def revising(self, waiter: Waiter) -> Iterator[None]:
+        """Its figures are keys in several orders, so they may change only in here."""
+        self._unindex(waiter)
+        yield
+        self._index(waiter)
+
+    def _index(self, waiter: Waiter) -> None:
+        self.engine_s += waiter.engine_s
+        self._lines[_line_key(waiter.ticket)].add(waiter)
+        self._by_expiry.add(waiter)
+        if waiter.is_big:
+            self._big.add(waiter)
+        if waiter.cold_span is not None:
+            self._by_cold_span.setdefault(waiter.cold_span, {})[waiter] = None
+
+    def _unindex(self, waiter: Waiter) -> None:
+        self._lines[_line_key(waiter.ticket)].remove(waiter)
         self._by_expiry.remove(waiter)
         self._big.discard(waiter)
+        self.engine_s = self.engine_s - waiter.engine_s if self._by_expiry else 0.0
+        if waiter.cold_span is not None:
+            del self._by_cold_span[waiter.cold_span][waiter]
+            if not self._by_cold_span[waiter.cold_span]:
+                del self._by_cold_span[waiter.cold_span]
+
+    def count_awaiting(self, spans: Mapping[int, None]) -> int:
+        """How many waiters would have most of their prefill done by a request with these spans."""
+        return sum(len(self._by_cold_span[span]) for span in spans.keys() & self._by_cold_span.keys())
+
+    def awaiting(self, spans: Mapping[int, None]) -> list[Waiter]:
+        groups = (self._by_cold_span[span] for span in spans.keys() & self._by_cold_span.keys())
+        return list(islice(chain.from_iterable(groups), _AHEAD))
 
     def charge(self, ticket: Ticket, tokens: float) -> None:
         """Count tokens as served. They matter only while there is a line to share."""
         if line := self._lines.get(_line_key(ticket)):
             line.charge(ticket.tenant, tokens)
-
-    def postpone(self, waiter: Waiter, expires_s: float) -> None:
-        self._by_expiry.remove(waiter)
-        waiter.expires_s = expires_s
-        self._by_expiry.add(waiter)
 
     def front(self) -> list[tuple[Standing, Waiter]]:
         """The first few for each model and class, best first."""

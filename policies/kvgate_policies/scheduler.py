@@ -49,7 +49,7 @@ class Scheduler:
         self._queue = Queue()
         self._running: dict[Ticket, tuple[Waiter, Engine]] = {}
         self._lengths = AnswerLengths()
-        self._appraiser = Appraiser()
+        self._appraiser = Appraiser(self._queue)
         self._rests = Rests()
         self._outbox: list[Decision] = []
         self._arrivals_s = (float("-inf"), float("-inf"))
@@ -219,9 +219,7 @@ class Scheduler:
 
     def _enter(self, waiter: Waiter, now_s: float) -> None:
         ticket, engines = waiter.ticket, self._engines_for(waiter.ticket)
-        if engines:
-            self._appraiser.appraise(waiter, engines)
-        waiter.expires_s = min(self._timeout_s(ticket), waiter.due_s - waiter.prefill_s)
+        self._appraise(waiter, engines)
         if not engines:
             ticket.waited_for = Wait.BACKEND
             self._queue.add(waiter)
@@ -233,6 +231,15 @@ class Scheduler:
             dispatch.receive(waiter)
         self._record(dispatch)
 
+    def _appraise(self, waiter: Waiter, engines: list[Engine]) -> None:
+        if engines:
+            self._appraiser.appraise(waiter, engines)
+        waiter.expires_s = min(self._timeout_s(waiter.ticket), waiter.due_s - waiter.prefill_s)
+
+    def _appraise_again(self, waiter: Waiter) -> None:
+        with self._queue.revising(waiter):
+            self._appraise(waiter, self._engines_for(waiter.ticket))
+
     def _dispatch(self, now_s: float) -> Dispatch:
         return Dispatch(self._queue, self._rests, self._engines_for, now_s, self._arrivals_s[0])
 
@@ -241,6 +248,9 @@ class Scheduler:
             self._running[waiter.ticket] = waiter, engine
             self._appraiser.note_served(waiter)
         self._outbox += dispatch.decisions
+        for lease in dispatch.started if self._queue.waiters else ():
+            for waiter in self._queue.awaiting(lease.spans):
+                self._appraise_again(waiter)
         for waiter in dispatch.hopeless:
             engines = self._engines_for(waiter.ticket)
             objections = [refusals.objection(quote(waiter, engine), engine) for engine in engines]
@@ -252,18 +262,15 @@ class Scheduler:
     def _turn_away(self, now_s: float) -> None:
         queue, limits = self._queue, self._settings.queue
         while (waiter := queue.first_to_expire()) and waiter.expires_s <= now_s:
-            timeout_s, engines = self._timeout_s(waiter.ticket), self._engines_for(waiter.ticket)
-            # Its prefix may have been cached since it came, or the engine found to be faster.
-            costs_s = [engine.prefill_s(quote(waiter, engine)) for engine in engines]
-            expires_s = min(timeout_s, waiter.due_s - min(costs_s, default=waiter.prefill_s))
-            if expires_s > now_s:
-                queue.postpone(waiter, expires_s)
-            elif not engines:
+            self._appraise_again(waiter)  # the engine may have proved faster, or answers longer
+            if waiter.expires_s > now_s:
+                continue
+            if not self._engines_for(waiter.ticket):
                 self._refuse_waiter(waiter, Reason.NO_BACKEND, now_s)
+            elif self._timeout_s(waiter.ticket) <= now_s:
+                self._refuse_waiter(waiter, Reason.QUEUE_TIMEOUT, now_s)
             else:
-                self._refuse_waiter(
-                    waiter, Reason.QUEUE_TIMEOUT if timeout_s <= now_s else Reason.DEADLINE, now_s
-                )
+                self._refuse_waiter(waiter, Reason.DEADLINE, now_s)
         while len(queue) > limits.max_requests or queue.body_bytes > limits.max_bytes:
             self._refuse_waiter(queue.least_missed(), Reason.QUEUE_FULL, now_s)
 
