@@ -36,6 +36,17 @@ async def test_each_event_arrives_before_the_next_is_sent(client, backend, proxy
     assert 0 < proxy.progress.worst_gap_s <= proxy.progress.last_event_s - proxy.progress.first_token_s
 
 
+async def test_an_event_cut_in_two_keeps_its_place_among_whole_ones(client, backend, proxy):
+    response, peer = await start(client, backend)
+    await echo(peer, response, EVENT)
+    await echo(peer, response, EVENT)
+    peer.send(chunk(EVENT + DONE[:5]))
+    assert await response.content.readexactly(len(EVENT)) == EVENT
+    peer.send(chunk(DONE[5:]) + LAST_CHUNK)
+    assert await response.content.read() == DONE
+    assert (proxy.ticket.events, proxy.relay.opening) == (3, EVENT)
+
+
 async def test_response_created_is_not_a_first_token(client, backend, proxy):
     proxy.dialect = Dialect.RESPONSES
     created = b'event: response.created\ndata: {"id": "resp_1"}\n\n'

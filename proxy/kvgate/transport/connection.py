@@ -22,6 +22,26 @@ _MAX_HEAD_BYTES = 64 << 10
 
 
 class Connection(asyncio.Protocol):
+    __slots__ = (
+        "_bodiless_bytes",
+        "_body",
+        "_complete",
+        "_head_only",
+        "_on_idle",
+        "_on_lost",
+        "_parser",
+        "_poll",
+        "_progress_s",
+        "_reading_paused",
+        "_reply",
+        "_reusable",
+        "_sent_s",
+        "_timeouts",
+        "_transport",
+        "_uploading",
+        "_writing_paused",
+        "on_body",
+    )
     _transport: asyncio.Transport
     _timeouts: Timeouts
 
@@ -32,6 +52,7 @@ class Connection(asyncio.Protocol):
         self.on_body = self._body.append
         self._parser = HttpResponseParser(self)
         self._reply: Reply | None = None
+        self._poll: select.poll | None = None
         self._sent_s = self._progress_s = math.inf
         self._bodiless_bytes = 0
         self._head_only = self._uploading = self._complete = False
@@ -76,9 +97,10 @@ class Connection(asyncio.Protocol):
             return False
         if not hasattr(select, "poll"):
             return True
-        poll = select.poll()
-        poll.register(self._transport.get_extra_info("socket"), select.POLLIN)
-        return not poll.poll(0)
+        if self._poll is None:
+            self._poll = select.poll()
+            self._poll.register(self._transport.get_extra_info("socket"), select.POLLIN)
+        return not self._poll.poll(0)
 
     def cut_if_silent(self, now_s: float) -> None:
         if self._reply is None or self._reading_paused:
@@ -196,8 +218,7 @@ class Connection(asyncio.Protocol):
             return
         if not reply.reason.isprintable():
             reply.reason = ""
-        reply.status = status
-        reply.wake()
+        reply.begin(status)
         if self._head_only or not self._parser.should_keep_alive():
             # The parser cannot be told that the reply to a HEAD has no body.
             self._complete, self._reusable = self._head_only, False

@@ -17,6 +17,10 @@ class EventFramer:
         self.mid_event = False
         """Whether the output so far ends inside an event, because that one was too big to hold."""
 
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
     def feed(self, data: bytes) -> bytes:
         """The events that `data` completes."""
         held = self._held

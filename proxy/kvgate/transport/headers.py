@@ -44,7 +44,9 @@ def for_client(engine_headers: MultiMapping[str]) -> CIMultiDict[str]:
 
 
 def _without(headers: MultiMapping[str], names: frozenset[str]) -> CIMultiDict[str]:
-    kept = CIMultiDict([field for field in headers.items() if field[0].lower() not in names])
+    kept = CIMultiDict(headers)
+    for name in names.intersection(map(str.lower, headers)):
+        kept.popall(name)
     for listed in headers.getall("Connection", ()):
         for name in listed.split(","):
             kept.popall(name.strip(), None)
@@ -52,10 +54,10 @@ def _without(headers: MultiMapping[str], names: frozenset[str]) -> CIMultiDict[s
 
 
 def request_head(method: str, target: str, host: str, headers: Mapping[str, str], body_bytes: int) -> bytes:
+    if not _NOT_FOR_THE_ENGINE.isdisjoint(map(str.lower, headers)):
+        headers = for_engine(CIMultiDict(headers))
     lines = [f"{method} {target} HTTP/1.1", f"Host: {host}", "Accept-Encoding: identity"]
-    lines += [
-        f"{name}: {value}" for name, value in headers.items() if name.lower() not in _NOT_FOR_THE_ENGINE
-    ]
+    lines += map(": ".join, headers.items())
     if body_bytes or method == "POST":
         lines.append(f"Content-Length: {body_bytes}")
     text, names = "".join(lines), method + "".join(headers)

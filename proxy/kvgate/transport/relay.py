@@ -36,12 +36,13 @@ _TAIL_PIECES = 3
 
 
 class Relay:
-    __slots__ = ("_client", "_framer", "_progress", "_reply", "_tail", "_whole", "opening")
+    __slots__ = ("_between_events", "_client", "_framer", "_progress", "_reply", "_tail", "_whole", "opening")
     _reply: Reply
 
     def __init__(self, request: web.BaseRequest, timeouts: Timeouts) -> None:
         self._client = Downstream(request, timeouts.slow_client_s)
         self._framer: EventFramer | None = None
+        self._between_events = False
         self._progress: Progress | None = None
         self._whole: web.Response | None = None
         self._tail: deque[bytes] = deque(maxlen=_TAIL_PIECES)
@@ -120,16 +121,21 @@ class Relay:
         return False
 
     def _forward_events(self, piece: bytes, now_s: float) -> bool:
-        assert self._framer is not None
-        events = self._framer.feed(piece)
+        # Nearly every read is whole events. Each object that it need not touch saves a cache miss.
+        events = piece if self._between_events and piece.endswith(b"\n\n") else self._frame(piece)
         if not self._client.write(events):
             self._reply.pause()
         if not events:
             return False
-        if not self.opening:
-            self.opening = events[:_OPENING_BYTES]
         self._tail.append(events)
         return self._progress is None or self._progress.note(events, now_s)
+
+    def _frame(self, piece: bytes) -> bytes:
+        assert self._framer is not None
+        events = self._framer.feed(piece)
+        self.opening = self.opening or events[:_OPENING_BYTES]
+        self._between_events = bool(events) and not self._framer.is_holding
+        return events
 
     def _forward_bytes(self, piece: bytes, now_s: float) -> bool:
         if not self._client.write(piece):

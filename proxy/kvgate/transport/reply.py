@@ -35,6 +35,7 @@ class Reply:
         "_unread_bytes",
         "_waiter",
         "headers",
+        "is_event_stream",
         "reason",
         "sink",
         "status",
@@ -44,6 +45,7 @@ class Reply:
         self.status = 0
         self.reason = ""
         self.headers: CIMultiDict[str] = CIMultiDict()
+        self.is_event_stream = False
         self.sink: Sink | None = None
         self._source: Source | None = source
         self._error: UpstreamError | None = None
@@ -67,12 +69,6 @@ class Reply:
     def ended(self) -> bool:
         """Whether the engine is done with it, for good or ill. Bytes may still be unread."""
         return self._source is None
-
-    @property
-    def is_event_stream(self) -> bool:
-        content_type = self.headers.get("Content-Type", "").lower()
-        encoding = self.headers.get("Content-Encoding", "identity")
-        return content_type.startswith("text/event-stream") and encoding == "identity"
 
     async def read_piece(self) -> bytes:
         """The bytes that have come since the last call, or none at the end. Raises `Broken`."""
@@ -135,6 +131,14 @@ class Reply:
             self._source.resume()
 
     # The rest is for the connection.
+
+    def begin(self, status: int) -> None:
+        self.status = status
+        self.is_event_stream = (
+            self.headers.get("Content-Type", "").lower().startswith("text/event-stream")
+            and self.headers.get("Content-Encoding", "identity") == "identity"
+        )
+        self.wake()
 
     def keep(self, piece: bytes) -> None:
         self._unread.append(piece)
