@@ -19,6 +19,8 @@ from kvgate_policies.ticket import Outcome, Reason, Refuse, Start, Tenant, Ticke
 MODEL = "simulated"
 SCRAPE_INTERVAL_S = 1.0
 _BYTES_PER_TOKEN = 4
+_OPENING_EVENTS, _CLOSING_EVENTS = 1, 1
+"""A chat stream has an event for the role, and one for its end, beside those for its tokens."""
 _SOONEST_WAKE_S = 1e-3
 """A live timer never fires at once, and here one that did would stop the clock."""
 
@@ -162,6 +164,7 @@ class Gate:
                 ticket.events += 1
             else:
                 self.scheduler.first_token(ticket, clock.now_s)
+                ticket.events += _OPENING_EVENTS
                 self.decide_soon()
             result.saw_tokens(clock.now_s)
 
@@ -199,6 +202,8 @@ class Gate:
             self.decide_soon()
             return
         usage = None
+        if ticket.events:
+            ticket.events += _CLOSING_EVENTS
         if ending is Ending.ANSWERED and exchange.sequence and not ticket.streamed:
             usage = Usage(exchange.sequence.prompt_tokens, exchange.sequence.generated)
         self._release(ticket, _OUTCOMES.get(ending, Outcome.FAILED), usage).end(exchange, ending)
