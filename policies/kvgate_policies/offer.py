@@ -7,7 +7,8 @@ from kvgate_policies.books.ledger import Lease
 from kvgate_policies.policy import Round
 from kvgate_policies.ticket import Wait
 
-_START_MARGIN = 1.05
+_MARGIN_SLICES = 0.25
+"""A first token comes at the end of a step, which later prompts can lengthen."""
 
 
 class Offer(NamedTuple):
@@ -23,7 +24,8 @@ class Offer(NamedTuple):
         engine = self.round.engine
         if self.due_s == math.inf or not engine.speed.can_predict(self.lease.prompt_tokens):
             return self.due_s
-        return self.due_s - _START_MARGIN * self.round.pace.first_token_s(self.prefill_s)
+        pace = self.round.pace
+        return self.due_s - pace.first_token_s(self.prefill_s) - _MARGIN_SLICES * pace.slice_s
 
     @property
     def burden_s(self) -> float:

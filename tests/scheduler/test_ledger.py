@@ -76,3 +76,16 @@ def test_release_and_reprice_are_harmless_once_a_request_has_gone():
     rig.scheduler.reprice(gone, Price([prompt(5000)]), rig.now_s)
     assert (rig.books.running_requests, rig.books.reserved_tokens) == (1, 1024)
     assert stays in rig.started
+
+
+def test_events_that_open_and_close_other_streams_are_not_taken_for_steps():
+    rig = Rig()
+    lasting = rig.submit(10, 2000)
+    for _ in range(100):
+        brief = rig.submit(10, 5)
+        for events in (1, 5, 2):  # the role, five tokens, then the usage and the end mark
+            brief.events += events
+            lasting.events += events * (events == 5)
+            rig.scheduler.report(rig.now_s)
+        rig.finish(brief)
+    assert rig.books.held_tokens == 512

@@ -4,13 +4,15 @@ Streams drive it while there are any, by their events; otherwise time does. Eith
 own token counter corrects it, since an event is not always a token.
 """
 
-from itertools import chain, islice
+from itertools import islice
 
 from kvgate_policies.books.ledger import Lease
 from kvgate_policies.ticket import Ticket
 
-_WITNESSES = 2
-"""From each end: the oldest streams are the last to be preempted, the newest the last to end."""
+_WITNESSES = 3
+"""The oldest streams, as the last to be preempted. Their median ignores one that stalls or closes."""
+_OPENING_EVENTS = 4
+"""A stream opens with a few events that carry no token."""
 _TOLERANCE = 0.25
 _TOLERANCE_STEPS = 4
 
@@ -24,7 +26,9 @@ class StepClock:
         """The context of every sequence, summed over every step so far."""
         self._context_at_zero = 0.0
         self._ticks = 0
-        self._streams: dict[Ticket, int] = {}
+        self._streams: dict[Ticket, None] = {}
+        self._witnesses: dict[Ticket, int] = {}
+        """With the tick at which each would have had no events."""
         self._decode_s = 0.0
         self._counted_steps = 0.0
         self._counted_tokens = 0.0
@@ -42,20 +46,24 @@ class StepClock:
         self._context_at_zero += lease.context_tokens - lease.sequences * lease.first_step
         self._counted_tokens += lease.sequences
         if lease.ticket.streamed and lease.sequences == 1:
-            self._streams[lease.ticket] = self._ticks - lease.ticket.events
+            self._streams[lease.ticket] = None
+            self._call_witnesses()
 
     def leave(self, lease: Lease) -> None:
         self.sequences -= lease.sequences
         self._context_at_zero -= lease.context_tokens - lease.sequences * lease.first_step
         self._streams.pop(lease.ticket, None)
+        if self._witnesses.pop(lease.ticket, None) is not None:
+            self._call_witnesses()
 
     def advance(self, decode_s: float, step_s: float) -> None:
         """`decode_s` is the time so far that did not go to prefill."""
         if self._streams:
-            streams = self._streams.items()
-            witnesses = chain(islice(streams, _WITNESSES), islice(reversed(streams), _WITNESSES))
-            ticks = max(self._ticks, *(joined + ticket.events for ticket, joined in witnesses))
+            told = sorted(since + ticket.events for ticket, since in self._witnesses.items())
+            ticks = max(self._ticks, told[(len(told) - 1) // 2])
             steps, self._ticks = float(ticks - self._ticks), ticks
+            if len(told) < _WITNESSES:
+                self._call_witnesses()
         else:
             steps = max(decode_s - self._decode_s, 0.0) / step_s if self.sequences else 0.0
         self._decode_s = max(decode_s, self._decode_s)
@@ -72,6 +80,11 @@ class StepClock:
             elif missed > _TOLERANCE * self._counted_steps + _TOLERANCE_STEPS:
                 self._add(missed)
         self._counted_steps = self._counted_tokens = 0.0
+
+    def _call_witnesses(self) -> None:
+        for ticket in islice(self._streams, _WITNESSES):
+            if ticket.events >= _OPENING_EVENTS or not self._witnesses:
+                self._witnesses.setdefault(ticket, self._ticks - ticket.events)
 
     def _add(self, steps: float) -> None:
         self.context_read += steps * self.context_tokens
