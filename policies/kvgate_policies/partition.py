@@ -7,16 +7,19 @@ from kvgate_policies.price import Price
 
 _PART_SHARE = 0.5
 """A part leaves the rest of the pool to other traffic."""
+_MAX_PROMPTS = 2048
+"""More than any engine runs at once, however short they are."""
 
 
 def partition(price: Price, engine: Engine, answer_tokens: int) -> list[range]:
     pool = engine.pool
     sizes = [price.copies * pool.blocks_for(prompt.tokens + answer_tokens) for prompt in price.prompts]
-    if sum(sizes) <= pool.blocks:
+    if sum(sizes) <= pool.blocks and len(sizes) <= _MAX_PROMPTS:
         return _halve_spikes(price, engine, range(len(sizes)))
     runs, start, blocks = [], 0, 0
     for index, size in enumerate(sizes):
-        if index > start and blocks + size > _PART_SHARE * pool.blocks:
+        is_full = blocks + size > _PART_SHARE * pool.blocks or index - start >= _PART_SHARE * _MAX_PROMPTS
+        if index > start and is_full:
             runs.append(range(start, index))
             start, blocks = index, 0
         blocks += size

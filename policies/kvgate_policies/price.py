@@ -1,10 +1,12 @@
 """What a request asks of an engine, as far as can be known before it runs."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 _MIN_SPAN_TOKENS = 64
+_tokens: Callable[["Prompt"], int] = attrgetter("tokens")
 
 
 def span_tokens_for(block_sizes: Iterable[int]) -> int:
@@ -43,11 +45,11 @@ class Price:
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(prompt.tokens for prompt in self.prompts)
+        return sum(map(_tokens, self.prompts))
 
     @property
     def longest_prompt_tokens(self) -> int:
-        return max((prompt.tokens for prompt in self.prompts), default=0)
+        return max(map(_tokens, self.prompts)) if self.prompts else 0
 
     @property
     def sequences(self) -> int:

@@ -13,6 +13,7 @@ Check and reservation happen in one call, and an idle scheduler holds nothing.
 """
 
 from collections import defaultdict
+from dataclasses import replace
 from random import Random
 
 from kvgate_policies import refusals, reporting
@@ -116,7 +117,8 @@ class Scheduler:
         if len(price.prompts) < 2 or not engines or self._settings.policy is Policy.OBSERVE:
             return [range(len(price.prompts))]
         engine = min(engines, key=lambda engine: engine.pool.tokens)
-        lease = Lease(ticket, engine.pool, self._lengths.table_for(ticket))
+        first = replace(ticket, price=replace(price, prompts=price.prompts[:1]))
+        lease = Lease(first, engine.pool, self._lengths.table_for(ticket))
         if self._settings.policy is Policy.STRICT:
             return partition(price, engine, lease.answer_limit)
         return partition(price, engine, int(lease.lengths.curve.mean(lease.answer_floor, lease.answer_limit)))

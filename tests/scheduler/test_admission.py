@@ -216,3 +216,9 @@ def test_a_list_is_split_only_when_it_cannot_run_at_once():
 
     assert runs(6) == [range(6)]
     assert runs(8) == [range(3), range(3, 6), range(6, 8)]
+
+
+def test_a_list_of_more_prompts_than_an_engine_runs_at_once_is_split_even_if_it_fits():
+    rig = Rig({A: pool(640_000)})
+    many = replace(ticket(1), price=Price([prompt(10) for _ in range(2500)], 0))
+    assert [len(run) for run in rig.scheduler.partition(many)] == [1024, 1024, 452]

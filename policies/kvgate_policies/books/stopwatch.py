@@ -8,6 +8,7 @@ from kvgate_policies.learning.speed import Interval, Speed
 _STRETCH_STEPS = 6
 _SAMPLE_GAP_S = 0.01
 """Requests that end within a moment of one another say the same thing."""
+_FIRST_SAMPLES = 16
 _GAP_MEMORY_STEPS = 1000
 
 
@@ -41,7 +42,7 @@ class Stopwatch:
             self._learn(sent.until(self._pipeline.mark(now_s), answer_tokens, leads=1), answer_tokens)
 
     def _wants_sample(self, now_s: float) -> bool:
-        if self._speed.is_settled and now_s - self._sampled_s < _SAMPLE_GAP_S:
+        if self._speed.samples > _FIRST_SAMPLES and now_s - self._sampled_s < _SAMPLE_GAP_S:
             return False
         self._sampled_s = now_s
         return True

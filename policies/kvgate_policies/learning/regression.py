@@ -38,7 +38,7 @@ class Regression:
         self._moments = np.zeros((len(self.weights) + 1,) * 2)
 
     @property
-    def is_settled(self) -> bool:
+    def _is_settled(self) -> bool:
         return self._recent >= _SETTLED_SAMPLES
 
     def add(self, row: Sequence[float], elapsed_s: float) -> None:
@@ -47,20 +47,20 @@ class Regression:
             return
         least_s, most_s = expected_s / _OUTLIER_RATIO, expected_s * _OUTLIER_RATIO
         self._note_side((elapsed_s > most_s) - (elapsed_s < least_s))
-        if self.is_settled:
+        if self._is_settled:
             elapsed_s = max(elapsed_s, least_s)
-        if self.is_settled or self._rises_slowly:
+        if self._is_settled or self._rises_slowly:
             elapsed_s = min(elapsed_s, most_s)
         scale = 2 / (elapsed_s + expected_s)
         self._pending.append([value * scale for value in (*row, elapsed_s)])
         self.samples += 1
         self._recent += 1
-        if len(self._pending) > min(self._recent // 32, 8):
+        if len(self._pending) > min(self._recent // 32 + self.samples // 128, 8):
             rows = np.array(self._pending)
             self._pending.clear()
             self._moments *= (1 - 1 / min(_MEMORY_SAMPLES, self._recent + 1)) ** len(rows)
             self._moments += rows.T @ rows
-            for _ in range(1 if self.is_settled else 3):
+            for _ in range(3 if self.samples < _SETTLED_SAMPLES else 1):
                 self.weights = self._solve().tolist()
 
     def _note_side(self, side: int) -> None:

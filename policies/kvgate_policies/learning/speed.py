@@ -74,8 +74,8 @@ class Speed:
         return self.is_trusted and self._most_tokens >= min(prompt_tokens / 4, _TELLING_TOKENS)
 
     @property
-    def is_settled(self) -> bool:
-        return self._prefill.is_settled or self._decode.is_settled
+    def samples(self) -> int:
+        return self._prefill.samples + self._decode.samples
 
     def step_s(self, context_tokens: float) -> float:
         """A step that only decodes, for sequences with so much context in all."""
