@@ -27,7 +27,7 @@ GATE_START_S = 60
 @contextmanager
 def running_gate(backend_url: str, config: Path) -> Iterator[str]:
     port = free_port()
-    flags = ["--backend", backend_url, "--config", config, "--port", str(port), "--admin-port", "0"]
+    flags = ["--backend", backend_url, "--config", str(config), "--port", str(port), "--admin-port", "0"]
     with (RESULTS / "gate.log").open("wb") as log:
         process = subprocess.Popen([*KVGATE, "serve", *flags], stdout=log, stderr=log)
     try:
@@ -61,7 +61,7 @@ def main(words: list[str]) -> int:
         vllm.wait_until_ready()
         gate_url = stack.enter_context(running_gate(vllm.url, config))
         command = [
-            *(*KVGATE, "loadtest", *CARD, "--config", config, "--answer-length", "stop-after"),
+            *(*KVGATE, "loadtest", *CARD, "--config", str(config), "--answer-length", "stop-after"),
             *("--url", vllm.url, "--label", "bare vLLM", "--compare", gate_url, "--label", "with kvgate"),
             *("--json", "--report", f"{stem}.html", "--plot", f"{stem}.png", *words),
         ]

@@ -9,6 +9,7 @@ Every GPU holds the whole logits tensor: the budget is one GPU's, whatever the p
 import math
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from kvgate_policies.price import Price
@@ -40,6 +41,7 @@ OLDER_VLLM_LOGITS = Logits(rows=None, bytes_each=10)  # 16-bit logits, an fp32 s
 SGLANG_LOGITS = Logits(rows=2048, bytes_each=12)
 
 
+@lru_cache(maxsize=64)
 def is_current_vllm(version: str | None) -> bool:
     """Whether it is 0.35 or later. A version that cannot be read counts as older."""
     try:

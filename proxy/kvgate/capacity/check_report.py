@@ -45,14 +45,14 @@ async def check_backend(
         change = request_checks.GIVE_KEY if error.is_key_refusal else otherwise
         failure = Finding("backend", Level.FAILED, f"It cannot be inspected: {error}.", change)
         return CheckReport(backend=backend.base_url, findings=[failure])
-    stated = replace(stated, model=stated.model or engine.model_config or seen.facts.model_path)
+    stated = replace(stated, model=stated.model or engine.model_config or seen.facts.model_location)
     has_use = seen.gpus or stated.gpu or stated.gpu_memory or engine.scratch_bytes is not None
     config, widths = await asyncio.to_thread(_read_model, stated.model if has_use else None)
     return CheckReport(
         backend=backend.base_url,
         engine=seen.facts.kind,
         engine_version=seen.facts.version,
-        model=seen.facts.model_path,
+        model=seen.facts.model_location,
         findings=[
             pool_checks.pool_size(seen),
             pool_checks.context_limit(seen),

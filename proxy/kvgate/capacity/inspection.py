@@ -94,7 +94,7 @@ async def observe(backend: BackendSettings, engine: EngineSettings, pricing: Pri
         control.authorization = backend.authorization
         adapter = await adapter_for(control, engine)
         facts = await adapter.discover()
-        location = pricing.tokenizer or facts.model_path
+        location = pricing.tokenizer or facts.model_location
         loader = Loader(location) if pricing.local_tokenizer and location else None
         try:
             gpus, why_no_gpus = await _read_gpus(session, backend.base_url, engine), ""

@@ -17,6 +17,8 @@ from kvgate.transport.progress import Progress
 from kvgate.transport.reply import Reply
 from kvgate_policies.ticket import Outcome
 
+_MAX_MERGED_BYTES = 1 << 30
+
 
 async def two_at_a_time(
     parts: int, run_part: Callable[[int], Awaitable[Outcome]], admitted: asyncio.Event
@@ -80,6 +82,8 @@ class MergedRelay:
     def take_body(self, part: int, status: int, body: bytes) -> None:
         if status == 200:
             self._bodies[part] = body
+            if sum(map(len, self._bodies)) > _MAX_MERGED_BYTES:
+                raise Broken(f"the backend's replies come to more than {_MAX_MERGED_BYTES} bytes")
         elif self._error is None:  # The engine's objection to a part stands for the whole.
             self._error = web.Response(status=status, headers=self._headers, body=body)
 
