@@ -54,6 +54,8 @@ def pack(query: Query) -> bytes:
 
 
 def as_int(value: object) -> int | None:
+    if value is None:
+        return None
     if isinstance(value, str):
         match = _INT_TEXT.fullmatch(value.strip().replace("_", ""))
         if match is None or len(match[1]) > _MAX_DIGITS:
@@ -65,6 +67,8 @@ def as_int(value: object) -> int | None:
 
 
 def as_bool(value: object, default: bool = False) -> bool:
+    if value is None:
+        return default
     if isinstance(value, str):
         return _BOOL_BY_TEXT.get(value.lower(), default)
     return bool(value) if isinstance(value, int | float) else default

@@ -77,11 +77,16 @@ class Pricer:
     def quote(self, request: Request, model: Model) -> Price | None:
         """The exact price if that takes no time, else an upper bound, or None if none holds."""
         learned, sources = self._learned(model), request.sources
-        if len(sources) > _MAX_INLINE_PROMPTS or any(source.guesses for source in sources):
+        if len(sources) > _MAX_INLINE_PROMPTS:
             return None
+        work_bytes = 0
+        for source in sources:
+            if source.guesses:
+                return None
+            work_bytes += source.most_tokens + _PROMPT_COST_BYTES
         counts: list[Count | None] = [None] * len(sources)
-        if sum(source.most_tokens + _PROMPT_COST_BYTES for source in sources) <= learned.counter.inline_bytes:
-            counts = [learned.counter.count_now(source) for source in sources]
+        if work_bytes <= learned.counter.inline_bytes:
+            counts = list(map(learned.counter.count_now, sources))
         price = learned.tariff.price(request, counts)
         if price.exact:
             _drop_text(request)

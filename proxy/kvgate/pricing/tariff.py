@@ -40,8 +40,11 @@ class Tariff:
             request.will_be_rejected = True
             return self._price_as_sent(request, counted)
 
-        prompts = [self._prompt(request, source, count, history) for source, count in counted]
-        exact = all(count and count.sure and not source.guesses for source, count in counted)
+        prompts, exact = [], True
+        for source, count in counted:
+            prompts.append(self._prompt(request, source, count, history))
+            if count is None or not count.sure or source.guesses:
+                exact = False
         first_ids = counts[0].ids if counts[0] else None
         if request.hidden_ids is not None and request.hidden_ids != first_ids:
             # Whether they are used depends on the engine and its version, so price the larger.

@@ -12,12 +12,13 @@ import msgspec
 
 from kvgate.telemetry.record import RequestRecord
 from kvgate_policies.price import Price
-from kvgate_policies.ticket import Wait
+from kvgate_policies.ticket import Priority, Wait
 
 FORMAT_VERSION = 1
 MAX_TEXT_CHARS = 128
 _SPAN_TOKENS = 512
 _MAX_SPANS = 256
+_PRIORITY_NAMES = {priority: priority.name.lower() for priority in Priority}
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")
 
 
@@ -76,10 +77,10 @@ class LineFormat:
             FORMAT_VERSION,
             _to_microsecond(ended_at - record.duration_s),
             printable(record.request_id),
-            printable(record.route),
+            record.route,
             printable(record.model),
             printable(record.tenant),
-            record.priority.name.lower(),
+            _PRIORITY_NAMES[record.priority],
             record.streamed,
             record.ending,
             record.prompt_tokens,

@@ -20,6 +20,9 @@ class Ending(StrEnum):
     INVALID = "invalid"
 
 
+_ENDINGS = {outcome: Ending[outcome.name] for outcome in Outcome}
+
+
 @dataclass(slots=True)
 class RequestRecord:
     """Every time is in seconds from the request's arrival. Client text is cut to length later."""
@@ -62,7 +65,7 @@ class RequestRecord:
             return Ending.REFUSED
         if self.status is not None and 400 <= self.status < 500 and self.status != 429:
             return Ending.INVALID
-        return Ending[self.outcome.name]
+        return _ENDINGS[self.outcome]
 
     @property
     def prompt_tokens(self) -> int:
