@@ -11,7 +11,8 @@ from kvgate_policies.ticket import Priority
 _STREAM_RISK = 0.05
 _UNSTREAMED_RISK = 0.2
 _HANDICAP = 8.0
-"""With no deadline, a request yields to later arrivals for this many times its own cost."""
+"""With no deadline, a heavy request yields to later arrivals for this many times its own cost."""
+_HEAVY_STEPS = 64
 _BIG_SHARE = 0.2
 _ELDER_AFTER = 2.0
 """A big request goes first once it has waited this many times its own cost."""
@@ -69,7 +70,8 @@ class Appraiser:
             worth = 1 + waiter.tokens / (self._mean_tokens or waiter.tokens or 1)
             waiter.rank = waiter.engine_s / worth
         elif slo.ttft_s is None or ticket.priority is Priority.BATCH:
-            waiter.rank = ticket.arrived_s + _HANDICAP * waiter.engine_s
+            is_heavy = share > _BIG_SHARE or waiter.prefill_s > _HEAVY_STEPS * engine.step_s
+            waiter.rank = ticket.arrived_s + _HANDICAP * waiter.engine_s * is_heavy
         if share > _BIG_SHARE and ticket.priority is not Priority.BATCH:
             waiter.elder_s = ticket.arrived_s + _ELDER_AFTER * waiter.engine_s
 

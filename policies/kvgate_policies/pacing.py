@@ -24,6 +24,8 @@ _MAX_WARMING = 2
 
 _LOOKAHEAD_LEADS = 3.0
 """The next prefill is sent this long before the last one ends, to arrive in time for the next step."""
+_LOOSE_SLICES = 6
+"""With no deadline and no stream to protect, it matters most that the engine is never left short."""
 _BATCHED_SHARE = 0.25
 """Short prompts go together up to this much of a slice."""
 _MARGIN_TOKENS = 1.5
@@ -82,7 +84,7 @@ class Pace:
     def _allowed_backlog_s(self, burst_s: float) -> float:
         """Little waits inside the engine, so that the order stays the gate's to decide."""
         if self._slo.ttft_s is None and not self._engine.clock.has_streams:
-            return 2 * self.slice_s  # here nobody gains by it, so the engine is never left short
+            return _LOOSE_SLICES * self.slice_s
         lookahead_s = min(_LOOKAHEAD_LEADS * self._speed.lead_s, self.slice_s / 2)
         return max(lookahead_s, _BATCHED_SHARE * self.slice_s - burst_s)
 

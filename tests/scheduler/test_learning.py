@@ -40,7 +40,7 @@ def test_a_new_tenant_is_judged_like_the_rest_until_it_has_a_history():
     teach(lengths.table_for(ticket(500)), 100, 500)
     thinker = lengths.table_for(ticket(500, tenant=Tenant("thinker")))
     assert chance_past(thinker, 1000) < 0.05
-    teach(thinker, 3000, 50)
+    teach(thinker, 3000, 80)
     assert chance_past(thinker, 1000) > 0.7
     assert chance_past(lengths.table_for(ticket(500)), 1000) < 0.05
 

@@ -227,6 +227,8 @@ class Engine:
             self.footprint.learn(self.ledger.reserved_blocks(steps), lengths, sequences, observed)
 
         reserved = self.reserved_blocks()
+        if reading.waiting - (ours - self.clock.sequences) > 1 + reading.running / 8:
+            self.stopwatch.queued_s = now_s
         may_wait = ours - min(self.clock.sequences, self.sequence_limit or ours)
         self.readings.add(reading, now_s, blocks=observed - reserved, sequences=ours, may_wait=may_wait)
         self._answer_blocks = int(max(reserved, observed)) - self.ledger.prompt_blocks

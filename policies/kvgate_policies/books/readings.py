@@ -62,7 +62,7 @@ class Readings:
     def _find_limit(self, reading: Reading) -> None:
         """Slots are what binds if, step after step, the same number run while others wait by free memory."""
         if self.sequence_limit and reading.running > self.sequence_limit:
-            self.sequence_limit = None
+            self.sequence_limit = reading.running if reading.waiting else None
         if not (reading.waiting and reading.running) or reading.usage > _PLATEAU_USAGE:
             self._plateau.clear()
             return
@@ -76,4 +76,4 @@ class Readings:
         else:
             steps = (reading.generated_tokens - first.generated_tokens) / reading.running
         if len(self._plateau) == _PLATEAU_READINGS and steps >= _PLATEAU_STEPS:
-            self.sequence_limit = reading.running
+            self.sequence_limit = max(reading.running, self.sequence_limit or 0)

@@ -16,6 +16,8 @@ class Stopwatch:
     def __init__(self, speed: Speed, clock: StepClock, pipeline: Pipeline) -> None:
         self.token_gap_s = 0.0
         """The time between tokens that answers have had of late, prefill included."""
+        self.queued_s = float("-inf")
+        """When requests were last seen queueing inside the engine, which spoils their times."""
         self._speed, self._clock, self._pipeline = speed, clock, pipeline
         self._stretch: Mark | None = None
         self._sampled_s = float("-inf")
@@ -32,13 +34,13 @@ class Stopwatch:
             self._learn(start.until(self._stretch, steps), steps)
 
     def time_prefill(self, prefill: Prefill, now_s: float) -> None:
-        if prefill.alone and self._wants_sample(now_s):
+        if prefill.alone and prefill.sent.at_s > self.queued_s and self._wants_sample(now_s):
             self._speed.learn(Interval(now_s - prefill.sent.at_s, prefill.work, leads=1))
 
     def time_reply(self, lease: Lease, sent: Mark, answer_tokens: float, now_s: float) -> None:
         """An unstreamed request lasted as many steps as its longest answer has tokens."""
         is_longest = lease.sequences == 1 or answer_tokens == lease.answer_limit
-        if is_longest and self._wants_sample(now_s):
+        if is_longest and sent.at_s > self.queued_s and self._wants_sample(now_s):
             self._learn(sent.until(self._pipeline.mark(now_s), answer_tokens, leads=1), answer_tokens)
 
     def _wants_sample(self, now_s: float) -> bool:

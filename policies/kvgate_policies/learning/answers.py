@@ -25,7 +25,7 @@ _PLACES = np.minimum(np.arange(len(_EDGES)), _BANDS - 1e-6)
 
 _MEMORY_ANSWERS = 200
 """A table forgets over about this many answers, to follow a shift in workload."""
-_PARENT_WEIGHT = 12.0
+_PARENT_WEIGHT = 16.0
 """In each band, the broader table counts as this many answers."""
 _MAX_TABLES = 2048
 _COLD_MEDIAN_TOKENS = 400

@@ -4,7 +4,7 @@
     prefill  = tokens x token time + query-key pairs x pair time + lead
 
 The wait for a first token is such an interval, and so is a stretch of a stream, or a whole unstreamed
-reply. Each teaches only the half that dominates it. Fitted together, a saturated engine's steps, all
+reply. Each teaches only a half that shows in it. Fitted together, a saturated engine's steps, all
 full of prefill, would pass for slow decoding, and the gate would go on saturating it.
 """
 
@@ -14,7 +14,9 @@ from kvgate_policies.learning.regression import Prior, Regression
 
 _LIGHT_STEP_TOKENS = 64
 """On any card, a step with no more prefill than this takes about as long as one with none."""
-_LEAST_SHARE = 0.3
+_BUSY_STEP_TOKENS = 256
+"""With more than this, decoding is hidden behind the prefill."""
+_LEAST_SHARE = 0.25
 _TRUSTED_SAMPLES = 3
 _TELLING_TOKENS = 1000
 
@@ -91,12 +93,13 @@ class Speed:
 
     def learn(self, interval: Interval) -> None:
         elapsed_s, work, leads, steps, context_tokens = interval
+        prefill_s = leads * self.lead_s + self.prefill_s(work)
+        decode_s = steps * self.bare_step_s + context_tokens * self.context_token_s
         least_s = _LEAST_SHARE * elapsed_s
-        if steps and work.tokens <= _LIGHT_STEP_TOKENS * steps:
-            other_s = leads * self.lead_s + self.prefill_s(work)
-            self._decode.add((steps, context_tokens), max(elapsed_s - other_s, least_s))
-        else:
-            other_s = steps * self.bare_step_s + context_tokens * self.context_token_s
+        if steps and work.tokens <= _BUSY_STEP_TOKENS * steps:
+            self._decode.add((steps, context_tokens), max(elapsed_s - prefill_s, least_s))
+        # If prefill is thought to have taken most of a light interval, that thought needs testing too.
+        if work.tokens >= _LIGHT_STEP_TOKENS * steps or prefill_s > elapsed_s / 2:
             self._most_tokens = max(self._most_tokens, work.tokens)
-            self._prefill.add((*work, leads), max(elapsed_s - other_s, least_s))
+            self._prefill.add((*work, leads), max(elapsed_s - decode_s, least_s))
         self._read_out()
