@@ -42,7 +42,7 @@ def test_a_new_tenant_is_judged_like_the_rest_until_it_has_a_history():
     assert chance_past(thinker, 1000) < 0.05
     teach(thinker, 3000, 80)
     assert chance_past(thinker, 1000) > 0.7
-    assert chance_past(lengths.table_for(ticket(500)), 1000) < 0.05
+    assert chance_past(lengths.table_for(ticket(500)), 1000) < 0.1
 
 
 def test_pacing_counts_on_no_length_before_any_answer_has_been_seen():

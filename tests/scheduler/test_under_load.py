@@ -58,7 +58,8 @@ def test_with_no_config_calm_traffic_loses_nothing(card, rate, span_s):
     "card", [CARD, replace(CARD, max_sequences=16), FAST, replace(FAST, max_sequences=16)]
 )
 def test_with_no_config_an_offline_job_is_all_served_and_hardly_slower(card):
-    calls = [replace(call, at_s=0.0) for call in chat(1, 300, streamed=False)]
+    # A little apart, so that the bare engine gets them in the same order and ends on the same answer.
+    calls = [replace(call, at_s=n / 50) for n, call in enumerate(chat(1, 300, streamed=False))]
     gated = play(calls, UNCONFIGURED, card)
     assert gated.all.answered == len(calls)
     assert gated.duration_s <= 1.05 * play(calls, Direct, card).duration_s
@@ -93,6 +94,24 @@ def test_long_reasoning_is_forecast_from_a_cold_start(card, streamed):
     gated, bare = play(calls, WITH_SLO, card), play(calls, Direct, card)
     assert gated.preemptions <= 0.1 * bare.preemptions
     assert gated.kv_peak > 0.85
+
+
+def agents(rate, span_s):
+    """Short questions after one of three long system prompts."""
+    calls = chat(rate, span_s, prompt=(10_340, 10_740), answer=120)
+    return [replace(call, spans=(n % 3,) * 20) for n, call in enumerate(calls)]
+
+
+def test_with_time_for_all_neither_a_cold_prefix_nor_a_dear_request_is_refused():
+    assert play(agents(1.9, 100), WITH_SLO).all.goodput >= 0.99
+
+
+def test_a_batch_that_fits_the_pool_is_still_kept_from_decoding_too_slowly():
+    slo = Slo(ttft_s=0.5, ttft_per_prompt_token_s=0.00015, tpot_s=0.025, stall_s=0.3)
+    run = Run("test", slo)
+    simulate(agents(35, 15), run, [FAST], partial(Gate, settings=Settings(slo=slo)))
+    assert run.all.goodput > 0.4
+    assert run.all.good >= 0.9 * run.all.answered
 
 
 def test_strict_never_preempts():
