@@ -66,7 +66,9 @@ def queue_full(limits: QueueLimits, retry_s: float) -> Refusal:
 
 
 def no_backend(waited_s: float, retry_s: float) -> Refusal:
-    message = f"No backend for this model came up in {waited_s:.1f} s. Retry in {retry_s:.0f} s."
+    message = (
+        f"No backend that can serve this request was up, after {waited_s:.1f} s. Retry in {retry_s:.0f} s."
+    )
     return Refusal(Reason.NO_BACKEND, message, {"waited_s": round(waited_s, 3)}, retry_s)
 
 

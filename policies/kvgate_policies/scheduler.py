@@ -143,17 +143,17 @@ class Scheduler:
 
     def warmed(self, ticket: Ticket, now_s: float, *, ok: bool, cached_tokens: int | None = None) -> None:
         """The slice of a `Warm` has come back, with its cache hit if the engine told."""
-        if (
-            (held := self._held(ticket, now_s))
-            and held[1].stage is Stage.WARMING
-            and held[1] in held[0].pipeline
-        ):
-            held[0].end_slice(held[1], now_s, ok=ok, cached_tokens=cached_tokens)
+        if held := self._held(ticket, now_s):
+            engine, lease = held
+            if lease.stage is Stage.WARMING and lease in engine.pipeline:
+                engine.end_slice(lease, now_s, ok=ok, cached_tokens=cached_tokens)
 
     def first_token(self, ticket: Ticket, now_s: float) -> None:
         """A stream's prefill has ended. From here on, the relay adds to `ticket.events`."""
-        if (held := self._held(ticket, now_s)) and held[1].stage is Stage.PREFILLING:
-            held[0].first_token(held[1], now_s)
+        if held := self._held(ticket, now_s):
+            engine, lease = held
+            if lease.stage is Stage.PREFILLING:
+                engine.first_token(lease, now_s)
 
     def requeue(self, ticket: Ticket, now_s: float) -> None:
         """A started request never reached its engine: free its lease and let it wait again."""
@@ -254,12 +254,23 @@ class Scheduler:
             for waiter in self._queue.awaiting(lease.spans):
                 self._appraise_again(waiter)
         for waiter in dispatch.hopeless:
-            engines = self._engines_for(waiter.ticket)
-            objections = [refusals.objection(quote(waiter, engine), engine) for engine in engines]
-            if objections[0] and all(objections):
-                self._refuse(waiter.ticket, objections[0], dispatch.now_s)
-            else:
-                self._refuse_waiter(waiter, Reason.DEADLINE, dispatch.now_s)
+            self._refuse_hopeless(waiter, dispatch.now_s)
+
+    def _refuse_hopeless(self, waiter: Waiter, now_s: float) -> None:
+        """A refusal is for good only if no pool would do, not even one that is down for now."""
+        ticket = waiter.ticket
+        objections = {
+            engine: refusals.objection(quote(waiter, engine), engine)
+            for engine in self._engines.values()
+            if ticket.model in engine.pool.models and ticket.backend in (None, engine.id.backend)
+        }
+        able = [engine for engine, objection in objections.items() if objection is None]
+        if not able:
+            self._refuse(ticket, next(filter(None, objections.values())), now_s)
+        elif any(engine.is_open for engine in able):
+            self._refuse_waiter(waiter, Reason.DEADLINE, now_s)
+        else:
+            self._refuse_waiter(waiter, Reason.NO_BACKEND, now_s)
 
     def _turn_away(self, now_s: float) -> None:
         queue, limits = self._queue, self._settings.queue

@@ -104,6 +104,13 @@ def test_only_a_sequence_that_can_never_fit_is_refused_for_good():
     assert rig.submit(1000, 1000, copies=50) in rig.started  # a fan-out runs alone
 
 
+def test_a_request_is_told_to_retry_while_the_only_pool_that_holds_it_is_down():
+    rig = Rig({A: pool(context_tokens=32_000), B: pool(32_000)})
+    rig.scheduler.close_pool(B, 0)
+    refusal = rig.refused[rig.submit(7000)]
+    assert (refusal.reason, refusal.retry_after_s is None) == (Reason.NO_BACKEND, False)
+
+
 def test_an_idle_backend_admits_whatever_the_deadline():
     rig = Rig(slo=Slo(ttft_s=1e-6))
     assert rig.submit(6000, None) in rig.started

@@ -31,7 +31,7 @@ class World:
         rng = self.rng
         prompts = [
             prompt(rng.choice([0, 1, 64, 65, 700, 3000, 9000]), rng.choice("xy"))
-            for _ in range(rng.choice([1, 1, 1, 3]))
+            for _ in range(rng.choice([1] * 9 + [0, 3, 3]))
         ]
         limit = rng.choice([None, 0, 1, 200, 10**9])
         floor, copies = rng.choice([0, 0, limit or 0]), rng.choice([1, 1, 1, 4])

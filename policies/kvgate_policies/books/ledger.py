@@ -51,7 +51,7 @@ class Lease:
         self.price = price = self.ticket.price
         self.work_left: tuple[object, Work] | None = None
         """Its prefill, as of one version of the prefix cache."""
-        self.sequences = price.sequences
+        self.sequences = price.sequences or 1
         self.shares = pool.prefix_caching and price.reads_cache
         self.sliceable = self.shares and price.sliceable
         self.span_blocks, misaligned = divmod(price.span_tokens, pool.block_tokens)
