@@ -66,6 +66,8 @@ class Appraiser:
                 # Only its end is timed, so it can start late by part of what its answer will win back.
                 gain_s = max(slo.tpot_s - max(engine.stopwatch.token_gap_s, engine.step_s), 0.0)
                 waiter.due_s += slo.answer_s(0) / 2 + lease.sure_tokens * gain_s
+            is_known = engine.speed.can_predict(lease.prompt_tokens)
+            waiter.last_start_s = waiter.due_s - waiter.prefill_s * is_known
             # Not all can be served, so the most requests and tokens for the engine's time go first.
             worth = 1 + waiter.tokens / (self._mean_tokens or waiter.tokens or 1)
             waiter.rank = waiter.engine_s / worth

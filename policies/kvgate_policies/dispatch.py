@@ -121,15 +121,21 @@ class Dispatch:
         ranked = self.queue.front()
         last = ranked[-1][0]
         front = [(waiter, not waiter.is_big or standing.outranks(last)) for standing, waiter in ranked]
-        if first := self._elder() or self._most_urgent(ranked[0][1]):
+        for first in self._elders() or filter(None, [self._most_urgent(ranked[0][1])]):
             front = [entry for entry in front if entry[0] is not first]
             betters = sum(waiter.ticket.priority < first.ticket.priority for waiter, _ in front)
             front.insert(betters, (first, not first.is_big or first.elder_s <= self.now_s))
         return front
 
-    def _elder(self) -> Waiter | None:
-        elders = self.queue.elders(self.now_s)
-        return next((elder for elder in elders if not self.rests.is_resting(elder.ticket, self.now_s)), None)
+    def _elders(self) -> list[Waiter]:
+        """For each model, the first that has come of age and that room would help."""
+        elders: dict[str, Waiter] = {}
+        for elder in self.queue.elders(self.now_s):
+            ticket = elder.ticket
+            is_held = ticket.waited_for is Wait.SHARE or self.rests.is_resting(ticket, self.now_s)
+            if ticket.model not in elders and not is_held and self.engines_for(ticket):
+                elders[ticket.model] = elder
+        return list(elders.values())
 
     def _most_urgent(self, best: Waiter) -> Waiter | None:
         """While there is time for all, nobody need lose, so the nearest deadline goes first."""

@@ -9,6 +9,7 @@ from kvgate_policies.ticket import Wait
 
 _MARGIN_SLICES = 0.25
 """A first token comes at the end of a step, which later prompts can lengthen."""
+_PROBE_GAP_S = 5.0
 
 
 class Offer(NamedTuple):
@@ -44,6 +45,9 @@ class Offer(NamedTuple):
             return False
         if not engine.speed.can_predict(self.lease.prompt_tokens):
             return now_s > self.due_s
+        seems_impossible = self.start_by_s < self.lease.ticket.arrived_s
+        if seems_impossible and now_s - engine.pipeline.last_sent_s > _PROBE_GAP_S:
+            return False  # a refusal measures nothing, so a wrong estimate would stand for ever
         return now_s + ahead_s + max(self.round.pace.backlog_s - engine.speed.lead_s, 0) > self.start_by_s
 
     def is_worth_waiting(self, wait: Wait) -> bool:

@@ -42,6 +42,7 @@ class Waiter:
     """Its prefill, and its share of the steps that its answer will take."""
     due_s: float = float("inf")
     """When its first token is due."""
+    last_start_s: float = float("inf")
     expires_s: float = float("inf")
     elder_s: float = float("inf")
     """When, being big, it has waited long enough to go first."""

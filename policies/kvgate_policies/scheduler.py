@@ -53,10 +53,12 @@ class Scheduler:
         self._appraiser = Appraiser(self._queue)
         self._rests = Rests()
         self._outbox: list[Decision] = []
+        self._must_requeue = False
         self._arrivals_s = (float("-inf"), float("-inf"))
 
     def configure(self, settings: Settings) -> None:
         """Take new settings, keeping every request and all that was learned."""
+        self._must_requeue |= (settings.policy, settings.slo) != (self._settings.policy, self._settings.slo)
         self._settings = settings
         for engine in self._engines.values():
             engine.configure(settings)
@@ -71,9 +73,8 @@ class Scheduler:
         else:
             self._engines[pool_id] = Engine(pool_id, pool, self._settings, self._scratch[pool_id])
         self._index_engines()
-        for waiter in [waiter for waiter in self._queue.waiters.values() if not waiter.tokens]:
-            self._queue.remove(waiter)
-            self._enter(waiter, now_s)
+        unappraised = [ticket for ticket, waiter in self._queue.waiters.items() if not waiter.tokens]
+        self._enter_again(unappraised, now_s)
 
     def close_pool(self, pool_id: PoolId, now_s: float) -> None:
         """Start nothing more on a pool. Its requests keep their leases until released."""
@@ -133,9 +134,8 @@ class Scheduler:
     def reprice(self, ticket: Ticket, price: Price, now_s: float) -> None:
         """Replace a bound by the exact count. Harmless after release."""
         ticket.price = price
-        if waiter := self._queue.waiters.get(ticket):
-            self._queue.remove(waiter)
-            self._enter(Waiter(ticket, self._lengths.table_for(ticket)), now_s)
+        if ticket in self._queue.waiters:
+            self._enter_again([ticket], now_s)
         elif held := self._held(ticket, now_s):
             engine, lease = held
             lease.lengths = self._lengths.table_for(ticket)
@@ -183,6 +183,9 @@ class Scheduler:
     def decide(self, now_s: float) -> list[Decision]:
         """Check and reserve in one step. The caller carries the decisions out."""
         self.wake_s = None
+        if self._must_requeue:
+            self._must_requeue = False
+            self._enter_again(list(self._queue.waiters), now_s)
         warming = [engine for engine in self._engines.values() if engine.warming]
         if self._queue.waiters or warming:
             for engine in warming:
@@ -233,10 +236,15 @@ class Scheduler:
             dispatch.receive(waiter)
         self._record(dispatch)
 
+    def _enter_again(self, tickets: list[Ticket], now_s: float) -> None:
+        for ticket in tickets:
+            self._queue.remove(self._queue.waiters[ticket])
+            self._enter(Waiter(ticket, self._lengths.table_for(ticket)), now_s)
+
     def _appraise(self, waiter: Waiter, engines: list[Engine]) -> None:
         if engines:
             self._appraiser.appraise(waiter, engines)
-        waiter.expires_s = min(self._timeout_s(waiter.ticket), waiter.due_s - waiter.prefill_s)
+        waiter.expires_s = min(self._timeout_s(waiter.ticket), waiter.last_start_s)
 
     def _appraise_again(self, waiter: Waiter) -> None:
         with self._queue.revising(waiter):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from kvgate_policies.price import Price
-from kvgate_policies.settings import Policy, QueueLimits, Slo
+from kvgate_policies.settings import Policy, QueueLimits, Settings, Slo
 from kvgate_policies.ticket import Outcome, Priority, Reason, Tenant, Wait
 from tests.scheduler.rig import A, B, Rig, pool, prompt, ticket
 
@@ -50,6 +50,16 @@ def test_one_tenant_cannot_follow_one_drain_with_another():
     rig.finish(holder)
     assert (first in rig.started, second in rig.started) == (True, False)
     assert rig.submit(200, 1300, tenant=Tenant("greedy")) in rig.started
+
+
+def test_a_big_request_for_a_model_that_is_down_does_not_take_the_turn_of_another():
+    rig = Rig({A: pool(), B: pool(models=frozenset({"n"}))})
+    for model in "nm":
+        rig.submit(3000, 500, model=model)
+        rig.submit(6000, 10, model=model)
+    rig.scheduler.close_pool(B, 0)
+    rig.wait(60)
+    assert rig.submit(200, 1500).waited_for is Wait.DRAIN
 
 
 def test_classes_go_in_order():
@@ -134,6 +144,42 @@ def test_a_wait_ends_in_a_refusal_that_says_when_to_retry(settings, facts, reaso
     assert 4 < rig.now_s <= 5.001
     assert rig.refused[waiter].reason is reason
     assert 1 <= rig.refused[waiter].retry_after_s <= 60
+
+
+def test_a_slow_spell_does_not_leave_the_gate_refusing_for_ever():
+    rig = Rig(slo=Slo(ttft_s=2))
+    for _ in range(6):
+        slow = ticket(1000, at_s=rig.now_s)
+        rig.scheduler.submit(slow, rig.now_s)
+        assert rig.scheduler.decide(rig.now_s)
+        rig.now_s += 3
+        rig.scheduler.first_token(slow, rig.now_s)
+        rig.finish(slow)
+    rig.submit(10, 3000, streamed=False)  # so that the engine is never idle
+    assert rig.submit(1000) in rig.refused
+    rig.wait(10)
+    assert rig.submit(1000) in rig.started
+
+
+def test_a_guessed_speed_is_no_ground_for_refusing():
+    rig = Rig({A: pool(640_000)}, slo=Slo(ttft_s=2))
+    rig.scheduler.submit(ticket(100), 0)
+    assert rig.scheduler.decide(0)
+    long = rig.submit(30_000)
+    rig.wait(1)
+    assert long in rig.started
+
+
+def test_a_reload_reaches_the_requests_that_already_wait():
+    rig = Rig(slo=Slo(ttft_s=2))
+    rig.submit(4000, 1000)
+    waiter = rig.submit(4000)
+    rig.scheduler.configure(Settings())
+    rig.wait(10)
+    assert waiter not in rig.refused
+    rig.scheduler.configure(Settings(Policy.OBSERVE))
+    rig.settle()
+    assert waiter in rig.started
 
 
 def test_batch_and_begun_requests_have_no_deadline_and_an_unstreamed_one_has_a_later_one():

@@ -89,3 +89,13 @@ def test_events_that_open_and_close_other_streams_are_not_taken_for_steps():
             rig.scheduler.report(rig.now_s)
         rig.finish(brief)
     assert rig.books.held_tokens == 512
+
+
+def test_a_cancelled_prefill_does_not_stop_the_count_of_steps():
+    rig = Rig({A: pool(640_000)})
+    rig.finish(rig.submit(100_000, streamed=False), Outcome.CANCELLED)
+    rig.submit(10, 5000, streamed=False)
+    for _ in range(20):
+        rig.wait(1)
+        held_tokens = rig.books.held_tokens
+    assert held_tokens > 900

@@ -66,7 +66,7 @@ class StepClock:
                 self._call_witnesses()
         else:
             steps = max(decode_s - self._decode_s, 0.0) / step_s if self.sequences else 0.0
-        self._decode_s = max(decode_s, self._decode_s)
+        self._decode_s = decode_s
         self._add(steps)
         self._counted_steps += steps
         self._counted_tokens += steps * self.sequences

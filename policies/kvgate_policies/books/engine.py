@@ -163,7 +163,7 @@ class Engine:
 
     def end_slice(self, lease: Lease, now_s: float, *, ok: bool, cached_tokens: int | None) -> None:
         if not ok:
-            self.pipeline.drop(lease)
+            self.pipeline.drop(lease, now_s)
             self.slices.judge(now_s, hit=False)
             lease.sliceable = False
             return
@@ -189,7 +189,7 @@ class Engine:
         completed = outcome is Outcome.COMPLETED
         if completed and lease.stage is Stage.PREFILLING:
             self._begin_answer(self._end_prefill(lease, now_s), now_s)
-        self.pipeline.drop(lease)
+        self.pipeline.drop(lease, now_s)
         produced = usage.answer_tokens / lease.sequences if usage else lease.produced(self.clock.steps)
         if lease.stage is Stage.WARMING:
             self.warming.remove(lease)

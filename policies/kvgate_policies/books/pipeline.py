@@ -56,6 +56,7 @@ class Pipeline:
         self._done = Work()
         self._done_count = 0
         self._sent_s = 0.0
+        self.last_sent_s = float("-inf")
 
     def __len__(self) -> int:
         return len(self._prefills)
@@ -90,17 +91,22 @@ class Pipeline:
         sent, due_s = self.mark(now_s), start_s + cost_s
         self._prefills[lease] = Prefill(lease, work, cost_s, sent, due_s, signals, not last, self._sent_s)
         self._sent_s += cost_s
+        self.last_sent_s = now_s
 
     def resize(self, lease: Lease, work: Work) -> None:
         """A prefill was sent on a bound, and its true size is now known."""
         resized = self._prefills[lease]
-        change_s = self._speed.prefill_s(work) - resized.cost_s
-        resized.work, resized.cost_s = work, resized.cost_s + change_s
+        resized.work = work
+        self._lengthen(resized, self._speed.prefill_s(work) - resized.cost_s)
+
+    def _lengthen(self, changed: Prefill, change_s: float) -> None:
+        changed.cost_s += change_s
         self._sent_s += change_s
         for prefill in reversed(self._prefills.values()):
             prefill.due_s += change_s
-            if prefill is resized:
+            if prefill is changed:
                 break
+            prefill.sent_before_s += change_s
 
     def end(self, lease: Lease) -> list[Prefill]:
         """A prefill was seen to end. Return the silent ones that must have ended before it, then it."""
@@ -123,8 +129,10 @@ class Pipeline:
                 ended.append(prefill)
         return self._retire(ended) if ended else ended
 
-    def drop(self, lease: Lease) -> None:
-        self._prefills.pop(lease, None)
+    def drop(self, lease: Lease, now_s: float) -> None:
+        if dropped := self._prefills.get(lease):
+            self._lengthen(dropped, -min(max(dropped.due_s - now_s, 0.0), dropped.cost_s))
+            del self._prefills[lease]
 
     def backlog_s(self, now_s: float) -> float:
         """How long until the engine has done all of it."""
