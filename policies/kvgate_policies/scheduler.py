@@ -81,6 +81,9 @@ class Scheduler:
         if engine := self._engines.get(pool_id):
             engine.is_open = False
             self._index_engines()
+            for decision in list(self._outbox):  # granted, but not yet handed out
+                if not isinstance(decision, Refuse) and decision.pool == pool_id:
+                    self.requeue(decision.ticket, now_s)
 
     def remove_pool(self, pool_id: PoolId, now_s: float) -> None:
         """Close a pool for good, and forget it once its last request has gone."""

@@ -251,6 +251,15 @@ def test_a_request_that_never_reached_its_engine_moves_to_another():
     assert [books.pool for books in rig.scheduler.report(0).pools] == [rig.started[moved].pool] != [lost]
 
 
+def test_a_grant_is_taken_back_if_its_pool_closes_before_it_is_handed_out():
+    rig, granted = Rig({A: pool()}), ticket(1000)
+    rig.scheduler.submit(granted, 0)
+    rig.scheduler.open_pool(B, pool(), 0)
+    rig.scheduler.close_pool(A, 0)
+    rig.settle()
+    assert rig.started[granted].pool == B
+
+
 def test_a_waiter_that_hangs_up_just_after_its_grant_is_never_started():
     rig = Rig()
     gone = ticket(1000)
