@@ -185,7 +185,7 @@ def _describe(targets: Sequence[_Target]) -> str:
     facts = engines.facts[0] if engines else None
     details = [f"{facts.kind} {facts.version}"] if facts and facts.version else []
     if probed.endpoint.answer_length is AnswerLength.STOP_AFTER:
-        details.append("modelled forward pass")  # nothing else honours stop_after
+        details.append("modelled forward pass")  # no real model takes its length from a field
     return probed.endpoint.model + (f" ({', '.join(details)})" if details else "")
 
 
