@@ -66,7 +66,7 @@ class Dispatch:
         for engine in self.engines_for(waiter.ticket):
             lease = quote(waiter, engine)
             if not (safe_only and refusals.objection(lease, engine)):
-                offers.append(Offer(self._round(engine), lease, engine.prefill_s(lease), waiter.due_s))
+                offers.append(Offer(self._round(engine), lease, waiter.due_s))
         return sorted(offers, key=attrgetter("burden_s")) if len(offers) > 1 else offers
 
     def receive(self, waiter: Waiter) -> None:
@@ -107,7 +107,7 @@ class Dispatch:
     def feed_slices(self, engine: Engine) -> None:
         for lease in sorted(engine.warming, key=attrgetter("hoped_s")):
             if lease not in engine.pipeline:
-                offer = Offer(self._round(engine), lease, engine.prefill_s(lease), lease.due_s)
+                offer = Offer(self._round(engine), lease, lease.due_s)
                 if offer.round.holds_back(offer.prefill_s):
                     return
                 self._send(offer)
@@ -185,7 +185,7 @@ class Dispatch:
             )
 
     def _send(self, offer: Offer) -> None:
-        round_, lease, prefill_s, _ = offer
+        round_, lease, prefill_s = offer.round, offer.lease, offer.prefill_s
         engine = round_.engine
         if round_.should_slice(lease, prefill_s) and (cut := round_.pace.next_cut(lease, prefill_s)):
             engine.send_slice(lease, cut, self.now_s)

@@ -1,7 +1,6 @@
 """A waiter's prospects on one engine."""
 
 import math
-from typing import NamedTuple
 
 from kvgate_policies.books.ledger import Lease
 from kvgate_policies.policy import Round
@@ -12,21 +11,19 @@ _MARGIN_SLICES = 0.25
 _PROBE_GAP_S = 5.0
 
 
-class Offer(NamedTuple):
-    round: Round
-    lease: Lease
-    prefill_s: float
-    due_s: float
-    """When its first token is due."""
+class Offer:
+    __slots__ = ("_is_predicted", "lease", "prefill_s", "round", "start_by_s")
 
-    @property
-    def start_by_s(self) -> float:
+    def __init__(self, round_: Round, lease: Lease, due_s: float) -> None:
+        """`due_s` is when its first token is due."""
+        engine, pace = round_.engine, round_.pace
+        self.round, self.lease = round_, lease
+        self.prefill_s = engine.prefill_s(lease)
+        self.start_by_s = due_s
         """The last moment for its prefill to begin."""
-        engine = self.round.engine
-        if self.due_s == math.inf or not engine.speed.can_predict(self.lease.prompt_tokens):
-            return self.due_s
-        pace = self.round.pace
-        return self.due_s - pace.first_token_s(self.prefill_s) - _MARGIN_SLICES * pace.slice_s
+        self._is_predicted = due_s < math.inf and engine.speed.can_predict(lease.prompt_tokens)
+        if self._is_predicted:
+            self.start_by_s = due_s - pace.first_token_s(self.prefill_s) - _MARGIN_SLICES * pace.slice_s
 
     @property
     def burden_s(self) -> float:
@@ -41,10 +38,10 @@ class Offer(NamedTuple):
     def is_late(self, ahead_s: float = 0.0) -> bool:
         """Whether it would miss its deadline, going after the engine's backlog and so much more."""
         engine, now_s = self.round.engine, self.round.now_s
-        if self.due_s == math.inf or engine.is_idle(now_s):
+        if self.start_by_s == math.inf or engine.is_idle(now_s):
             return False
-        if not engine.speed.can_predict(self.lease.prompt_tokens):
-            return now_s > self.due_s
+        if not self._is_predicted:
+            return now_s > self.start_by_s
         seems_impossible = self.start_by_s < self.lease.ticket.arrived_s
         if seems_impossible and now_s - engine.pipeline.last_sent_s > _PROBE_GAP_S:
             return False  # a refusal measures nothing, so a wrong estimate would stand for ever

@@ -30,6 +30,8 @@ class Claim(NamedTuple):
     moments: Floats
     matters: int
     """The number of horizons at which it may well still be running."""
+    peak_blocks: float
+    """The most that it is expected to hold."""
 
 
 class Room(NamedTuple):
@@ -63,6 +65,8 @@ class Forecast:
         self._total = np.zeros((4, _HORIZONS))
         self._shared_blocks = 0.0
         self._foreign = 0.0, 0
+        self._levels: dict[float, Floats] = {}
+        """By deviations. A queue asks far more often than the totals change."""
 
     def rebuild(self, ledger: Ledger, steps: float) -> None:
         leases = list(ledger.leases.values())
@@ -73,6 +77,7 @@ class Forecast:
         self._total = moments.sum(axis=0)
         self._shared_blocks = ledger.shared_blocks * (self._footprint.linear_share if self._footprint else 1)
         self._foreign = 0.0, 0
+        self._levels.clear()
 
     def allow_for(self, unexplained_blocks: float, strangers: int) -> None:
         """Nothing says when others' requests will end: they grow for a while, and go some time after."""
@@ -81,43 +86,54 @@ class Forecast:
             growth = sequences * np.minimum(self._ends, _STRANGER_STEPS) / self._pool.block_tokens
             self._total[[_MEAN, _WORST]] += (blocks + growth) * (self.horizons < 4 * _STRANGER_STEPS)
             self._foreign = unexplained_blocks, strangers
+            self._levels.clear()
 
     def claim(self, quote: Lease, spans_held: int) -> Claim:
         key = quote, spans_held
         if key not in self._quoted:
             if len(self._quoted) >= _MAX_QUOTED:
                 self._quoted.clear()
-            moments, alive = self._moments([quote], [spans_held], self.steps)
-            self._quoted[key] = Claim(moments[0], int(np.count_nonzero(alive > _NEGLIGIBLE_CHANCE)))
+            (moments,), alive = self._moments([quote], [spans_held], self.steps)
+            matters = int(np.count_nonzero(alive > _NEGLIGIBLE_CHANCE))
+            self._quoted[key] = Claim(moments, matters, float(moments[_MEAN].max()))
         return self._quoted[key]
 
     def add(self, lease: Lease) -> None:
         self._claims[lease] = moments = self.claim(lease, lease.shared_spans).moments
         del self._quoted[lease, lease.shared_spans]
         self._total += moments
+        self._levels.clear()
 
     def remove(self, lease: Lease) -> None:
         self._total -= self._claims.pop(lease)
+        self._levels.clear()
 
     @property
     def blocks_now(self) -> float:
         return float(self._total[_MEAN, 0]) + self._shared_blocks
 
-    def level(self, deviations: float, claim: Claim | None = None) -> Floats:
+    def level(self, deviations: float) -> Floats:
         """Blocks in use at each horizon."""
-        total = self._total if claim is None else self._total + claim.moments
-        shared: Floats = self._shared_blocks * np.minimum(total[_SHARERS], 1)
-        return _level(total, deviations) + shared
+        if deviations not in self._levels:
+            self._levels[deviations] = self._level_of(self._total, deviations)
+        return self._levels[deviations]
+
+    def _level_of(self, total: Floats, deviations: float) -> Floats:
+        likely = total[_MEAN] + deviations * np.sqrt(np.maximum(total[_VARIANCE], 0))
+        level: Floats = np.minimum(likely, total[_WORST])
+        if self._shared_blocks:
+            level += self._shared_blocks * np.minimum(total[_SHARERS], 1)
+        return level
 
     def fits(self, claim: Claim, capacity: float, deviations: float, aside: Room | None = None) -> bool:
-        level = self.level(deviations, claim)
+        level = self._level_of(self._total + claim.moments, deviations)
         if aside:
             level += aside.blocks * (self._ends > aside.steps)
         return bool(level[: claim.matters].max() <= capacity)
 
     def room_for(self, claim: Claim, capacity: float, deviations: float) -> Room:
         """The point from which there is room for the claim at its largest."""
-        blocks = min(float(_level(claim.moments, 0).max()), capacity)
+        blocks = min(claim.peak_blocks, capacity)
         blocked = np.flatnonzero(self.level(deviations) + blocks > capacity + 0.5)
         return Room(float(self._ends[blocked[-1]]) if len(blocked) else 0.0, blocks)
 
@@ -154,9 +170,3 @@ class Forecast:
         mean = alive * blocks
         moments = [mean, mean * (blocks - mean) / sequences, possible * blocks, alive * shares]
         return np.stack(moments, axis=1), alive
-
-
-def _level(moments: Floats, deviations: float) -> Floats:
-    likely = moments[_MEAN] + deviations * np.sqrt(np.maximum(moments[_VARIANCE], 0))
-    level: Floats = np.minimum(likely, moments[_WORST])
-    return level
