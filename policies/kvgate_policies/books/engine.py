@@ -289,6 +289,7 @@ class Engine:
 
     def check_invariants(self) -> None:
         self.ledger.check_invariants()
+        self._forecast.check_invariants()
         leases = self.ledger.leases.values()
         answering = [lease for lease in leases if lease.stage is Stage.ANSWERING]
         assert set(self.warming) == {lease for lease in leases if lease.stage is Stage.WARMING}

@@ -140,6 +140,10 @@ class Forecast:
     def outlook(self, deviations: float) -> Outlook:
         return Outlook(self.horizons.tolist(), np.minimum.accumulate(self.level(deviations)).tolist())
 
+    def check_invariants(self) -> None:
+        for deviations, level in self._levels.items():
+            assert np.array_equal(level, self._level_of(self._total, deviations))
+
     def _moments(self, leases: Sequence[Lease], shared: Sequence[int], steps: float) -> tuple[Floats, Floats]:
         facts = [
             (
