@@ -320,6 +320,12 @@ async def test_measuring_again_does_not_repeat_a_warning(engine, watch, caplog):
     assert caplog.text.count("unguarded") == 1
 
 
+async def test_a_model_name_cannot_forge_a_log_line(start_engine, watch, caplog):
+    caplog.set_level(logging.INFO, "kvgate")
+    await watch((await start_engine(adapters=["sql\nERROR forged"])).url)
+    assert "serving simulated, sql\\nERROR forged\n" in caplog.text
+
+
 async def test_keyed_sglang_is_measured_with_the_first_good_key(serve, watch):
     watched = await watch((await serve(servers.sglang("right"))).url, wait=False)
     await watched.until(lambda: watched.status.state is State.NEEDS_KEY)

@@ -127,7 +127,9 @@ class Standing:
 def _describe(facts: Facts) -> str:
     pool = next(iter(facts.pools.values()))
     pools = "a pool" if len(facts.pools) == 1 else f"{len(facts.pools)} pools"
-    return (
-        f"{facts.kind} {facts.version or 'of unknown version'!r}, {pools} of {pool.tokens} tokens in blocks "
-        f"of {pool.block_tokens}, context {pool.context_tokens}, serving {sorted(facts.models)[:8]}"
+    models = ", ".join(sorted(facts.models)[:8])
+    text = (
+        f"{facts.kind} {facts.version or 'of unknown version'}, {pools} of {pool.tokens:,} tokens in blocks "
+        f"of {pool.block_tokens}, context {pool.context_tokens:,}, serving {models}"
     )
+    return text if text.isprintable() else ascii(text)[1:-1]  # the names are the backend's own
