@@ -1,5 +1,6 @@
 """What a simulation compares: on one card, the gate's policies and what people run instead of a gate."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +17,7 @@ from kvgate_policies.memory.errors import PlanError
 from kvgate_policies.memory.plan import Plan
 from kvgate_policies.memory.timing import roofline
 from kvgate_policies.settings import Policy, Settings
+from kvgate_policies.ticket import Tenant
 
 BASELINES = ("bare", "limits", "cap")
 
@@ -54,7 +56,9 @@ def capacity_of(card: Card) -> Capacity:
     return Capacity(card.pool_tokens, card.context_tokens, round(1 / card.prefill_token_s, 3), card.step_s)
 
 
-def contender(name: str, card: Card, settings: Settings, cap: int | None = None, seed: int = 0) -> Contender:
+def contender(
+    name: str, card: Card, settings: Settings, tenants: Sequence[Tenant], cap: int | None, seed: int
+) -> Contender:
     """`name` is one of `BASELINES`, or a policy of the gate."""
     cap = cap or min(card.max_sequences, max(1, card.pool_tokens // _TOKENS_PER_REQUEST))
     play = partial(simulate, cards=[card], seed=seed)
@@ -71,7 +75,7 @@ def contender(name: str, card: Card, settings: Settings, cap: int | None = None,
             capped = partial(play, front=partial(Direct, cap=cap))
             return Contender("cap", capped, f"a proxy that refuses requests past {cap} in flight")
     settings = structs.replace(settings, policy=Policy(name))
-    gate = partial(Gate, settings=settings, seed=seed, scratch=scratch_of(card))
+    gate = partial(Gate, settings=settings, seed=seed, tenants=tenants, scratch=scratch_of(card))
     return Contender(name, partial(play, front=gate), "kvgate, with that policy")
 
 

@@ -54,6 +54,15 @@ def test_simulate_gives_every_contender_the_same_load_and_the_gate_beats_bare():
     assert runs[-1]["goodput"] > runs[0]["goodput"] + 0.2
 
 
+def test_simulate_shares_the_engine_by_the_weights_in_the_config(tmp_path):
+    stream = "{rate: 2, prompt_tokens: 1000, answer_tokens: 100, tenant: %s}"
+    (tmp_path / "load.yaml").write_text(f"duration_s: 120\nstreams: [{stream % 'heavy'}, {stream % 'light'}]")
+    (tmp_path / "gate.yaml").write_text("tenants: {heavy: {weight: 3}}")
+    command = "simulate --policy forecast --json", tmp_path / "load.yaml", "--config", tmp_path / "gate.yaml"
+    tenants = json_of(kvgate(*command))["runs"][0]["tenants"]
+    assert tenants["heavy"]["good"] / tenants["light"]["good"] == pytest.approx(3, rel=0.2)
+
+
 def test_prompt_logprobs_crash_the_bare_engine_and_not_the_gated_one():
     command = "simulate logprobs --vocab-size 152064 --duration 60 --policy bare --policy forecast --json"
     bare, gated = json_of(kvgate(command))["runs"]

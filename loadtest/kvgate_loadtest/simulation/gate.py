@@ -1,6 +1,7 @@
 """The real scheduler, told only what the live proxy could tell it."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from random import Random
@@ -65,12 +66,14 @@ class Gate:
         settings: Settings,
         *,
         seed: int = 0,
+        tenants: Iterable[Tenant] = (),
         scratch: ScratchLimits | None = None,
         flags_known: bool = False,
         cached_tokens_known: bool = False,
     ) -> None:
         self.scheduler = Scheduler(settings, Random(seed))
         self._clock = clock
+        self._tenants = {tenant.name: tenant for tenant in tenants}
         self._backends = {PoolId(backend.name): backend for backend in backends}
         self._flags_known, self._cached_tokens_known = flags_known, cached_tokens_known
         self._span_tokens = span_tokens_for(backend.engine.card.block_tokens for backend in backends)
@@ -108,7 +111,7 @@ class Gate:
             price,
             self._clock.now_s,
             call.streamed,
-            Tenant(call.tenant),
+            self._tenants.get(call.tenant) or Tenant(call.tenant),
             call.priority,
             body_bytes=call.prompt_tokens * _BYTES_PER_TOKEN,
         )

@@ -69,7 +69,7 @@ def simulate(
         experiment = options.experiment(source, capacity_of(card), measured_on, _RAMP_STEP_S)
         experiment.answer_length = AnswerLength.STOP_AFTER
         names = dict.fromkeys(policies or (*BASELINES, settings.policy.value))
-        contenders = [contender(name, card, settings, cap, options.seed) for name in names]
+        contenders = [contender(name, card, settings, options.tenants(), cap, options.seed) for name in names]
         options.conduct(experiment, contenders, judged=contenders[-1].label)
 
 

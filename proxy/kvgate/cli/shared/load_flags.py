@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import cast
 
@@ -14,6 +14,7 @@ from rich.console import Console
 from kvgate.cli.shared import values
 from kvgate.config.convert import convert
 from kvgate.config.load import load_config
+from kvgate.config.schema import Config
 from kvgate.config.tree import read_file
 from kvgate_loadtest.errors import LoadError
 from kvgate_loadtest.experiment import DEFAULT_RAMP_GOODPUT, DEFAULT_SLO, Contender, Experiment, Ramp
@@ -26,6 +27,7 @@ from kvgate_loadtest.workloads.capacity import Capacity
 from kvgate_loadtest.workloads.load import Load, Shape, Source
 from kvgate_loadtest.workloads.synthetic import Synthetic
 from kvgate_policies.settings import Settings, Slo
+from kvgate_policies.ticket import Tenant
 
 EPILOG = "\b\nWORKLOAD is a trace, a .yaml workload file, or one of:\n" + "\n".join(
     f"  {name:10} {streams.__doc__}" for name, streams in BUILT_IN.items()
@@ -135,9 +137,17 @@ class Options:
             raise LoadError(f"{path}: not a regular file, and a trace is read more than once")
         return path
 
+    @cached_property
+    def _gate_config(self) -> Config:
+        return load_config(self.config, environ={}) if self.config else Config()
+
+    def tenants(self) -> list[Tenant]:
+        tenants = self._gate_config.tenants
+        return [Tenant(name, each.weight, each.pool_share) for name, each in tenants.items()]
+
     def settings(self) -> Settings:
         """Service levels come from the flags, over the config's if it has any, or else over the defaults."""
-        settings = load_config(self.config, environ={}).admission if self.config else Settings()
+        settings = self._gate_config.admission
         flags = {name: value for name in Slo.__struct_fields__ if (value := getattr(self, name)) is not None}
         slo = DEFAULT_SLO if settings.slo == Slo() else settings.slo
         return structs.replace(settings, slo=structs.replace(slo, **flags))
