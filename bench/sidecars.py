@@ -1,8 +1,8 @@
 """Do three gates behind nginx, each beside its own engine, serve as well as one at a third of the load?
 
-    python -m bench.sidecars [--workload overload] [--seed 1] [--speed 2]
+    python -m bench.sidecars [--workload overload] [--seed 1] [--speed 1]
 
-It takes about five minutes, and needs nginx and a quiet machine. The engines are simulated.
+It takes about nine minutes, and needs nginx and a quiet machine. The engines are simulated.
 """
 
 import asyncio
@@ -63,7 +63,7 @@ async def compare(workload: str, seed: int, speed: float, folder: Path) -> tuple
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--workload", type=click.Choice(list(BUILT_IN)), default="overload")
 @click.option("--seed", default=1)
-@click.option("--speed", type=click.FloatRange(min=1), default=2.0, help="Times the card's own speed.")
+@click.option("--speed", type=click.FloatRange(min=1), default=1.0, help="Times the card's own speed.")
 def main(workload: str, seed: int, speed: float) -> None:
     with tempfile.TemporaryDirectory() as folder:
         alone, together = asyncio.run(compare(workload, seed, speed, Path(folder)))
