@@ -9,6 +9,7 @@ from time import monotonic
 from kvgate.backends.adapter import Facts
 from kvgate.backends.flights import Flights
 from kvgate.backends.status import State
+from kvgate.protocol.text import escaped
 from kvgate_policies.pool import PoolId, Reading
 from kvgate_policies.quarantine import Quarantine
 from kvgate_policies.scheduler import Scheduler
@@ -128,8 +129,7 @@ def _describe(facts: Facts) -> str:
     pool = next(iter(facts.pools.values()))
     pools = "a pool" if len(facts.pools) == 1 else f"{len(facts.pools)} pools"
     models = ", ".join(sorted(facts.models)[:8])
-    text = (
+    return escaped(
         f"{facts.kind} {facts.version or 'of unknown version'}, {pools} of {pool.tokens:,} tokens in blocks "
         f"of {pool.block_tokens}, context {pool.context_tokens:,}, serving {models}"
     )
-    return text if text.isprintable() else ascii(text)[1:-1]  # the names are the backend's own

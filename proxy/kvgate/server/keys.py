@@ -17,6 +17,7 @@ from kvgate.backends.backend import Backend
 from kvgate.backends.control import BackendError
 from kvgate.config.errors import ConfigError
 from kvgate.protocol.errors import GateError
+from kvgate.protocol.text import escaped
 from kvgate.server.refusals import no_backend
 from kvgate.server.settings import TenantSettings
 from kvgate_policies.ticket import Priority, Tenant
@@ -52,7 +53,7 @@ class Accounts:
         # Not `bool(self._by_key)`: revoking the last key must not open the gate.
         self.holds_keys = any(each.key_env or each.key_file for each in tenants.values())
         for name, settings in tenants.items():
-            tenant = Tenant(name, settings.weight, settings.pool_share)
+            tenant = settings.tenant(name)
             account = self._by_name[name] = Account(tenant, _PRIORITIES[settings.max_priority])
             for key in _read_keys(f"tenants.{name}", settings, environ):
                 owner = self._by_key.setdefault(_digest(key), account)
@@ -62,7 +63,7 @@ class Accounts:
     def identify(self, headers: Mapping[str, str]) -> Account:
         if not self.holds_keys:
             name = headers.get("x-tenant", "")[:_MAX_TENANT_CHARS] or "default"
-            return self._by_name.get(name) or Account(Tenant(_printable(name)))
+            return self._by_name.get(name) or Account(Tenant(escaped(name)))
         scheme, _, bearer = headers.get("Authorization", "").partition(" ")
         for key in (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
             if account := self._by_key.get(_digest(key)):
@@ -183,10 +184,6 @@ def _read_key_file(place: str, path: Path) -> list[str]:
 
 def _digest(key: str) -> bytes:
     return hashlib.blake2s(key.encode("utf-8", "surrogatepass"), key=_SECRET).digest()
-
-
-def _printable(name: str) -> str:
-    return name if name.isprintable() else ascii(name)[1:-1]
 
 
 def _unauthorized(how: str) -> GateError:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from kvgate_policies.settings import PositiveCount, PositiveSeconds
+from kvgate_policies.ticket import Tenant
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
 
@@ -50,3 +51,6 @@ class TenantSettings(Struct, frozen=True, forbid_unknown_fields=True):
     weight: Annotated[float, Meta(ge=1e-3, le=1e6)] = 1.0
     max_priority: Literal["interactive", "standard", "batch"] = "interactive"
     pool_share: Annotated[float, Meta(gt=0, le=1)] = 1.0
+
+    def tenant(self, name: str) -> Tenant:
+        return Tenant(name, self.weight, self.pool_share)

@@ -142,8 +142,7 @@ class Options:
         return load_config(self.config, environ={}) if self.config else Config()
 
     def tenants(self) -> list[Tenant]:
-        tenants = self._gate_config.tenants
-        return [Tenant(name, each.weight, each.pool_share) for name, each in tenants.items()]
+        return [each.tenant(name) for name, each in self._gate_config.tenants.items()]
 
     def settings(self) -> Settings:
         """Service levels come from the flags, over the config's if it has any, or else over the defaults."""
