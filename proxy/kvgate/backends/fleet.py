@@ -1,11 +1,15 @@
 """All the backends, each with its monitor, feeding one scheduler."""
 
 import asyncio
+import logging
 import math
+import ssl
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Self
 
+from kvgate.backends import dns
 from kvgate.backends.adapter import Card
 from kvgate.backends.backend import Backend
 from kvgate.backends.control import new_session, trust
@@ -18,7 +22,24 @@ from kvgate_policies.quarantine import Attempt, Quarantine
 from kvgate_policies.request import Request
 from kvgate_policies.scheduler import Scheduler
 
+logger = logging.getLogger(__name__)
+
 _REFRESH_INTERVAL_S = 1.0
+
+
+@dataclass(slots=True)
+class _DnsGroup:
+    """The backends that one `dns+` entry stands for."""
+
+    settings: BackendSettings
+    addresses: Sequence[str] = ()
+    last_models: frozenset[str] = frozenset()
+    """What it served before its addresses last changed."""
+    follower: asyncio.Task[None] = field(init=False)
+
+    @property
+    def members(self) -> list[BackendSettings]:
+        return [self.settings.at(address) for address in self.addresses]
 
 
 class Fleet:
@@ -32,6 +53,9 @@ class Fleet:
         self._quarantine = Quarantine()
         self._audience = Audience(scheduler, self._quarantine, changed)
         self._hung = hung
+        self._entries: dict[BackendSettings, ssl.SSLContext | None] = {}
+        self._engine = EngineSettings()
+        self._groups: dict[str, _DnsGroup] = {}
         self._retirements: dict[str, asyncio.Task[None]] = {}
         self._monitors: dict[str, asyncio.Task[None]] = {}
         self._refreshed_s = -math.inf
@@ -41,30 +65,23 @@ class Fleet:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        tasks = [*self._retirements.values(), *self._monitors.values()]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        followers = [group.follower for group in self._groups.values()]
+        await _cancel([*followers, *self._retirements.values(), *self._monitors.values()])
         await self._session.close()
 
     async def configure(self, backends: Sequence[BackendSettings], engine: EngineSettings) -> None:
         """Start or reload, without waiting for any backend. A bad CA file is a `ValueError` and no change."""
-        wanted = {settings.base_url: (settings, trust(settings.ca_file)) for settings in backends}
-        for name in self.backends.keys() - wanted.keys() - self._retirements.keys():
-            self.backends[name].health.remove()
-            self._retirements[name] = asyncio.create_task(self._retire(self.backends[name]))
-        for name, (settings, tls) in wanted.items():
-            its_engine = engine.overridden_by(settings.engine)
-            if retirement := self._retirements.pop(name, None):
-                retirement.cancel()
-                self.backends[name].health.reinstate()
-            if name in self.backends:
-                self.backends[name].reconfigure(settings, tls, its_engine)
+        self._entries, self._engine = {entry: _tls_for(entry) for entry in backends}, engine
+        old_groups, self._groups = self._groups, {}
+        for entry in backends:
+            if entry.dns_name is None:
                 continue
-            backend = self.backends[name] = Backend(
-                settings, tls, its_engine, session=self._session, audience=self._audience, hung=self._hung
-            )
-            self._monitors[name] = asyncio.create_task(backend.monitor.run())
+            if (group := old_groups.pop(entry.base_url, None)) is None:
+                group = _DnsGroup(entry)
+                group.follower = asyncio.create_task(self._follow(group, entry.dns_name))
+            group.settings, self._groups[entry.base_url] = entry, group
+        self._reconcile()
+        await _cancel([group.follower for group in old_groups.values()])
 
     @property
     def ready(self) -> bool:
@@ -79,6 +96,12 @@ class Fleet:
         """Those last known to serve a model, the ones that are up first."""
         found = (backend for backend in self.configured if backend.facts and model in backend.facts.models)
         return sorted(found, key=lambda backend: not backend.up)
+
+    def expects(self, model: str) -> bool:
+        """Whether a backend serves it, or a name that has none for now was last seen to."""
+        return bool(self.serving(model)) or any(
+            model in group.last_models and not self._models_of(group) for group in self._groups.values()
+        )
 
     def awaiting_key(self, model: str | None) -> list[Backend]:
         """Those that wait for a client's key, and that a request for this model might go to."""
@@ -106,14 +129,45 @@ class Fleet:
     def status(self) -> list[BackendStatus]:
         return [backend.status() for backend in self.backends.values()]
 
+    async def _follow(self, group: _DnsGroup, host: str) -> None:
+        async for addresses in dns.follow(host):
+            group.last_models = self._models_of(group) or group.last_models
+            group.addresses = addresses
+            self._reconcile()
+
+    def _models_of(self, group: _DnsGroup) -> frozenset[str]:
+        known = (self.backends[member.base_url].facts for member in group.members)
+        return frozenset().union(*(facts.models for facts in known if facts))
+
+    def _reconcile(self) -> None:
+        """Have one backend for each address. Of the entries that lead to it, the first counts."""
+        wanted: dict[str, tuple[BackendSettings, ssl.SSLContext | None]] = {}
+        for entry, tls in self._entries.items():
+            for settings in self._groups[entry.base_url].members if entry.dns_name else [entry]:
+                wanted.setdefault(settings.base_url, (settings, tls))
+        for name in self.backends.keys() - wanted.keys() - self._retirements.keys():
+            self.backends[name].health.remove()
+            self._retirements[name] = asyncio.create_task(self._retire(self.backends[name]))
+        for name, (settings, tls) in wanted.items():
+            its_engine = self._engine.overridden_by(settings.engine)
+            if retirement := self._retirements.pop(name, None):
+                retirement.cancel()
+                self.backends[name].health.reinstate()
+            if name in self.backends:
+                self.backends[name].reconfigure(settings, tls, its_engine)
+                continue
+            backend = self.backends[name] = Backend(
+                settings, tls, its_engine, session=self._session, audience=self._audience, hung=self._hung
+            )
+            self._monitors[name] = asyncio.create_task(backend.monitor.run())
+
     async def _retire(self, backend: Backend) -> None:
         while backend.in_flight or backend.health.is_busy:  # noqa: ASYNC110 - the scheduler has no event for it
             await asyncio.sleep(IDLE_INTERVAL_S)
         del self.backends[backend.name], self._retirements[backend.name]
+        logger.info("%s was removed, and has drained", backend.name)
         self._audience.changed()
-        monitor = self._monitors.pop(backend.name)
-        monitor.cancel()
-        await asyncio.wait([monitor])
+        await _cancel([self._monitors.pop(backend.name)])
 
 
 def model_cards(backends: Iterable[Backend]) -> list[Card]:
@@ -123,3 +177,16 @@ def model_cards(backends: Iterable[Backend]) -> list[Card]:
         for card in backend.facts.cards if backend.facts else ():
             cards.setdefault(card["id"], card)
     return list(cards.values())
+
+
+def _tls_for(entry: BackendSettings) -> ssl.SSLContext | None:
+    tls = trust(entry.ca_file)
+    if entry.dns_name and entry.base_url.startswith("https:"):
+        return dns.verifying_as(entry.dns_name, tls or ssl.create_default_context())
+    return tls
+
+
+async def _cancel(tasks: Sequence[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

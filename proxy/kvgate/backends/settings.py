@@ -8,6 +8,8 @@ from msgspec import UNSET, Meta, Struct, defstruct, structs
 
 Count = Annotated[int, Meta(gt=0, le=1 << 53)]
 
+_EVERY_ADDRESS = "dns+"
+
 
 class EngineKind(StrEnum):
     AUTO = "auto"
@@ -82,14 +84,26 @@ class BackendSettings(Struct, frozen=True, forbid_unknown_fields=True):
     """Where this backend differs from the top-level `engine`."""
 
     def __post_init__(self) -> None:
-        _check_url(self.url, "url")
+        _check_url(self.url.removeprefix(_EVERY_ADDRESS), "url")
         if self.api_key is not None and not (self.api_key.isascii() and self.api_key.isprintable()):
             raise ValueError("`api_key` must be one line of ASCII")
 
     @property
     def base_url(self) -> str:
         """The server's root, and the backend's name. People paste the SDK's `/v1` form too."""
-        return self.url.rstrip("/").removesuffix("/v1")
+        return self.url.removeprefix(_EVERY_ADDRESS).rstrip("/").removesuffix("/v1")
+
+    @property
+    def dns_name(self) -> str | None:
+        """The host, if the entry stands for every address of it."""
+        return urlsplit(self.base_url).hostname if self.url.startswith(_EVERY_ADDRESS) else None
+
+    def at(self, address: str) -> "BackendSettings":
+        """The same settings, for one of the host's addresses."""
+        parts = urlsplit(self.url.removeprefix(_EVERY_ADDRESS))
+        host = f"[{address}]" if ":" in address else address
+        netloc = f"{host}:{parts.port}" if parts.port else host
+        return structs.replace(self, url=parts._replace(netloc=netloc).geturl())
 
     @property
     def authorization(self) -> str | None:
@@ -104,7 +118,7 @@ def _check_url(url: str, key: str) -> None:
     expected = f"`{key}` must look like http://HOST:PORT or https://HOST:PORT"
     try:
         parts = urlsplit(url)
-        has_address = bool(parts.hostname) and parts.port != 0
+        has_address = bool((parts.hostname or "").encode("idna")) and parts.port != 0
     except ValueError:
         raise ValueError(expected) from None
     if parts.scheme not in ("http", "https") or not has_address or not url.isprintable() or " " in url:

@@ -9,7 +9,11 @@ from kvgate.cli.shared.errors import user_errors
 
 @click.command()
 @click.option(
-    "--backend", "backends", metavar="URL", multiple=True, help="An engine's address. Repeat for more."
+    "--backend",
+    "backends",
+    metavar="URL",
+    multiple=True,
+    help="An engine's address, or dns+URL for every address of a name. Repeat for more.",
 )
 @click.option("--host", metavar="HOST", help="Where clients connect.  [default: 127.0.0.1]")
 @click.option("--port", type=int, metavar="PORT", help="0 takes any free port.  [default: 8080]")
