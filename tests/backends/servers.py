@@ -16,6 +16,7 @@ class Stub:
         self.api_key = api_key
         self.open_paths = open_paths
         self.requests = []
+        self.headers = []
         self.running = 0
         self.may_finish = asyncio.Event()
         self.may_finish.set()
@@ -35,9 +36,14 @@ class Stub:
     def bodies(self, path):
         return [body for seen, body in self.requests if seen == path]
 
+    def header(self, path, name):
+        seen = zip(self.requests, self.headers, strict=True)
+        return [headers.get(name) for (each, _), headers in seen if each == path]
+
     async def _handle(self, request):
         body = json.loads(await request.read() or "null")
         self.requests.append((request.path, body))
+        self.headers.append(request.headers)
         keyed = self.api_key and request.path not in self.open_paths
         if keyed and request.headers.get("Authorization") != f"Bearer {self.api_key}":
             return web.json_response({"error": "Unauthorized"}, status=401)

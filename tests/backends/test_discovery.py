@@ -121,9 +121,8 @@ async def test_an_unreadable_pool_says_why_and_can_be_typed_in(serve, metrics, w
 
 async def test_sglang(serve):
     info = await discover((await serve(servers.sglang("secret", ranks=2))).url, "secret")
-    assert info.pools == {
-        0: CacheConfig(NAMES, 80_000, 1, 32_767, max_num_seqs=96, max_num_batched_tokens=8192)
-    }
+    pool = CacheConfig(NAMES, 40_000, 1, 32_767, max_num_seqs=48, max_num_batched_tokens=8192)
+    assert info.pools == {0: pool, 1: pool}
     assert (info.scratch.logits, info.scratch.reserve_flag) == (SGLANG_LOGITS, "--mem-fraction-static")
     assert "secret" not in repr(info)
 

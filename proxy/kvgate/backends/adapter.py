@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from msgspec import Meta, Struct
 
@@ -20,7 +20,21 @@ STEERING_HEADERS = frozenset({"x-data-parallel-rank", "x-vllm-priority"})
 Card = dict[str, Any]
 """One entry of `/v1/models`, kept whole so that it can be served again."""
 
+DRY_RUN_MARK = 987_654_321
+"""A value that is out of range for whatever it is given as, and that the engine's error repeats."""
+
 _TOKENIZE_TIMEOUT_S = 60.0
+_PLAIN_TEXT = b'{"prompt":"Hi"}'
+_PLAIN_CHAT = b'{"messages":[{"role":"user","content":"Hi"}]}'
+CANNOT_COUNT = ControlReply("/tokenize", 501, b"")
+_NOT_UNDERSTOOD = (400, 404, 405, 422)
+_LEAST_WORK = (
+    ("/v1/completions", {"prompt": "Hi", "max_tokens": 1}),
+    ("/v1/embeddings", {"input": "Hi"}),
+    ("/v1/rerank", {"query": "Hi", "documents": ["Hi"]}),
+    ("/classify", {"input": "Hi"}),
+)
+_RELEASE = re.compile(r"v?(\d{1,4})\.(\d{1,4})")
 _FOLDER_OR_REPOSITORY = re.compile(r"[/.~].*|[\w.-]+/[\w./-]+")
 
 
@@ -41,6 +55,10 @@ class ServerInfo:
     chunked_prefill: bool = True
     cache_config: Mapping[str, str] = field(default_factory=dict)
     """The engine's own words for its cache settings, such as `gpu_memory_utilization`."""
+    has_kv_cache: bool = True
+    """An encoder has none, and its `pools` are nominal: too large to hold anything back."""
+    open_ended: frozenset[str] = frozenset()
+    """Which of an `absent` and a `null` limit let a completion run to the end of the context."""
 
     @property
     def models(self) -> frozenset[str]:
@@ -57,11 +75,36 @@ class Load:
     readings: Mapping[int, EndpointMetrics]
     """By data-parallel rank."""
     started_s: float | None = None
+    """When the process that answered began. This and the other times are by the engine's clock."""
+    answered_s: float | None = None
+    taken_s: Mapping[int, float] = field(default_factory=dict)
+    """By rank, where a reading is a snapshot that the engine renews only now and then."""
 
     def restarted_since(self, earlier: "Load") -> bool:
-        if self.started_s and earlier.started_s and self.started_s != earlier.started_s:
+        # One of several HTTP workers has a start of its own, but it is older than the last reply.
+        is_another = self.started_s and earlier.started_s and self.started_s != earlier.started_s
+        if is_another and (self.started_s or 0) > (earlier.answered_s or 0):
             return True
         return any(_fell(earlier.readings.get(rank), reading) for rank, reading in self.readings.items())
+
+    def repeats(self, earlier: "Load | None") -> set[int]:
+        """The busy ranks whose snapshot has not been renewed, and so is no second witness to their load."""
+        return {
+            rank
+            for rank, taken_s in self.taken_s.items()
+            if earlier and earlier.taken_s.get(rank) == taken_s
+            if self.readings[rank].running or self.readings[rank].waiting
+        }
+
+
+class DryRun(NamedTuple):
+    """What makes an engine turn a request down at the end of its checks, before any GPU work."""
+
+    rank: int | None = None
+    fields: Mapping[str, int] = {}
+
+
+OUT_OF_RANGE_TOP_P = DryRun(fields={"top_p": DRY_RUN_MARK})
 
 
 def _fell(before: EndpointMetrics | None, after: EndpointMetrics) -> bool:
@@ -82,6 +125,8 @@ class Adapter(ABC):
     def __init__(self, control: Control, engine: EngineSettings) -> None:
         self.control = control
         self.engine = engine
+        self._counts: dict[bytes, bool] = {}
+        """Whether `/tokenize` takes the plainest query of each form, once a failure has raised the doubt."""
 
     @abstractmethod
     async def discover(self) -> ServerInfo:
@@ -95,6 +140,10 @@ class Adapter(ABC):
         """What to add to a request so that it runs on this rank, at this priority."""
         return {}
 
+    def dry_run(self, info: ServerInfo) -> DryRun | None:
+        """None if the engine is not known to check a request before it queues it."""
+        return None
+
     async def model_cards(self) -> list[Card]:
         listed = (await self.control.get("/v1/models")).decoded(_ModelList).data
         if cards := [card for card in listed if isinstance(card.get("id"), str)]:
@@ -102,14 +151,24 @@ class Adapter(ABC):
         raise BackendError("/v1/models lists no model")
 
     async def tokenize(self, body: bytes, authorization: str | None) -> ControlReply:
-        return await self.control.call_as(authorization, "/tokenize", body, _TOKENIZE_TIMEOUT_S)
+        """An engine that cannot count chats, or texts, is not asked again until it is next measured."""
+        form = _PLAIN_CHAT if b'"messages":' in body else _PLAIN_TEXT
+        if self._counts.get(form) is False:
+            return CANNOT_COUNT
+        reply = await self.control.call_as(authorization, "/tokenize", body, _TOKENIZE_TIMEOUT_S)
+        if reply.status == 200:
+            self._counts[form] = True
+        elif form not in self._counts and reply.status in _NOT_UNDERSTOOD:
+            plain = await self.control.call_as(authorization, "/tokenize", form)
+            self._counts[form] = plain.status not in _NOT_UNDERSTOOD
+        return reply
 
     async def try_one_token(self, model: str, timeout_s: float) -> int:
         """Give the engine the least work that it will take, and return the status of its reply."""
-        completion = {"model": model, "prompt": "Hi", "max_tokens": 1}
-        reply = await self.control.post("/v1/completions", completion, timeout_s)
-        if 400 <= reply.status < 500:
-            reply = await self.control.post("/v1/embeddings", {"model": model, "input": "Hi"}, timeout_s)
+        for path, fields in _LEAST_WORK:
+            reply = await self.control.post(path, {"model": model, **fields}, timeout_s)
+            if not 400 <= reply.status < 500:
+                break
         return reply.status
 
     def pool(
@@ -147,6 +206,12 @@ async def accepts_key(control: Control, authorization: str | None) -> bool:
         return False
     reply.checked()
     return True
+
+
+def is_older(version: str | None, than: tuple[int, int]) -> bool:
+    """False if that cannot be told, as for a build from source, which calls itself 0.0 or 0.1."""
+    match = _RELEASE.match(version or "")
+    return match is not None and (0, 1) < (int(match[1]), int(match[2])) < than
 
 
 def names_on(cards: Sequence[Card]) -> frozenset[str]:

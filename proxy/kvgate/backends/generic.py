@@ -30,7 +30,12 @@ class GenericAdapter(Adapter):
             prefix_caching=False,  # counting a prefix once is only safe where the engine is known to
         )
         return ServerInfo(
-            self.kind, {0: pool}, cards, info.version and info.version[:64], model_path_on(cards)
+            self.kind,
+            {0: pool},
+            cards,
+            info.version and info.version[:64],
+            model_path_on(cards),
+            open_ended=frozenset({"absent", "null"}),  # as in TGI
         )
 
     async def read_load(self) -> None:

@@ -1,16 +1,37 @@
-"""SGLang. No header pins a request to a data-parallel rank, so its ranks count as one pool."""
+"""SGLang. Each data-parallel rank has a pool and a radix cache of its own."""
 
+import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from time import monotonic
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from kvgate.backends.adapter import Adapter, Load, ServerInfo, context_on, model_path_on, names_on, positive
+from kvgate.backends.adapter import (
+    OUT_OF_RANGE_TOP_P,
+    Adapter,
+    DryRun,
+    Load,
+    ServerInfo,
+    context_on,
+    is_older,
+    model_path_on,
+    names_on,
+    positive,
+)
 from kvgate.backends.control import BackendError, Control
 from kvgate.backends.exposition import Exposition, MetricSample
 from kvgate.backends.settings import EngineKind, EngineSettings
 from kvgate_policies.endpoint.info import EndpointMetrics
+from kvgate_policies.request import Priority
 from kvgate_policies.scratch import SGLANG_LOGITS, ScratchLimits
+
+_PINS_RANKS = (1, 0)
+_MAX_RANKS = 1024
+_RETRACTIONS_INTERVAL_S = 1.0
+"""Only `/metrics` counts them, and building that page takes time from the process that streams answers."""
 
 Tally = Annotated[int, Meta(ge=0, le=1 << 53)]
 
@@ -43,11 +64,14 @@ class _RankLoad(Struct):
     max_total_num_tokens: Annotated[int, Meta(gt=0, le=1 << 53)]
     num_running_reqs: Tally
     num_waiting_reqs: Tally
+    dp_rank: Tally | None = None
+    timestamp: float | None = None
 
 
 class _Loads(Struct):
     loads: Annotated[list[_RankLoad], Meta(min_length=1)]
     process_start_time: float | None = None
+    timestamp: datetime | None = None
 
 
 class SglangAdapter(Adapter):
@@ -57,6 +81,8 @@ class SglangAdapter(Adapter):
     def __init__(self, control: Control, engine: EngineSettings) -> None:
         super().__init__(control, engine)
         self._has_loads_route = True
+        self._retractions: Mapping[int, float] | None = None
+        self._retractions_due_s = -math.inf
 
     async def discover(self) -> ServerInfo:
         cards = await self.model_cards()
@@ -64,24 +90,23 @@ class SglangAdapter(Adapter):
         if reply.status == 404:
             reply = await self.control.get("/get_server_info")
         info = _SglangInfo() if reply.status == 404 else reply.decoded(_SglangInfo)
-        ranks = max(len(info.internal_states), positive(info.dp_size) or 1)
-        slots = sum(
-            positive(rank.effective_max_running_requests_per_dp) or 0 for rank in info.internal_states
-        )
+        ranks = min(max(len(info.internal_states), positive(info.dp_size) or 1), _MAX_RANKS)
+        slots = (positive(rank.effective_max_running_requests_per_dp) for rank in info.internal_states)
+        finds_its_cache = ranks == 1 or not is_older(info.version, _PINS_RANKS)
         limits = [limit for limit in (context_on(cards), positive(info.max_req_len)) if limit]
         pool = self.pool(
             models=names_on(cards),
-            tokens=(positive(info.max_total_num_tokens) or 0) * ranks,
+            tokens=positive(info.max_total_num_tokens),
             block_tokens=positive(info.page_size) or 1,
             context_tokens=min(limits, default=None),
             why_no_pool="/server_info gives no max_total_num_tokens",
-            prefix_caching=not info.disable_radix_cache,
-            max_num_seqs=slots or None,
+            prefix_caching=finds_its_cache and not info.disable_radix_cache,
+            max_num_seqs=min(filter(None, slots), default=None),
             max_num_batched_tokens=positive(info.chunked_prefill_size),
         )
         return ServerInfo(
             self.kind,
-            {0: pool},
+            dict.fromkeys(range(ranks), pool),
             cards,
             info.version and info.version[:64],
             model_path=info.model_path or model_path_on(cards),
@@ -97,9 +122,27 @@ class SglangAdapter(Adapter):
         if self._has_loads_route:
             reply = await self.control.get("/v1/loads?include=core")
             if reply.status != 404:
-                return _from_loads(reply.decoded(_Loads))
+                return _from_loads(reply.decoded(_Loads), await self._count_retractions())
             self._has_loads_route = False
         return _from_metrics(Exposition((await self.control.get("/metrics")).body))
+
+    def headers(self, info: ServerInfo, rank: int, priority: Priority) -> dict[str, str]:
+        return {"X-Data-Parallel-Rank": str(rank)} if len(info.pools) > 1 else {}
+
+    def dry_run(self, info: ServerInfo) -> DryRun:
+        return OUT_OF_RANGE_TOP_P  # it checks a rank before the prompt's length, and sampling after
+
+    async def _count_retractions(self) -> Mapping[int, float] | None:
+        """By rank, or None without `--enable-metrics`. A rank has no series until its first one."""
+        if monotonic() >= self._retractions_due_s:
+            self._retractions_due_s = monotonic() + _RETRACTIONS_INTERVAL_S
+            with suppress(BackendError):
+                reply = await self.control.get("/metrics")
+                if reply.status == 200:
+                    self._retractions = _retractions_on(Exposition(reply.body))
+                elif reply.status == 404:
+                    self._retractions_due_s = math.inf
+        return self._retractions
 
 
 def _scratch(info: _SglangInfo, step_tokens: int | None) -> ScratchLimits:
@@ -119,12 +162,24 @@ def _scratch(info: _SglangInfo, step_tokens: int | None) -> ScratchLimits:
     )
 
 
-def _from_loads(reply: _Loads) -> Load:
-    ranks = reply.loads
-    usage = sum(rank.num_used_tokens for rank in ranks) / sum(rank.max_total_num_tokens for rank in ranks)
-    running = sum(rank.num_running_reqs for rank in ranks)
-    waiting = sum(rank.num_waiting_reqs for rank in ranks)
-    return Load({0: EndpointMetrics(min(usage, 1.0), running, waiting)}, reply.process_start_time)
+def _from_loads(reply: _Loads, retractions: Mapping[int, float] | None) -> Load:
+    """A snapshot that is renewed at each prefill, when idle, and only every 15 steps of decoding."""
+    loads = {index if load.dp_rank is None else load.dp_rank: load for index, load in enumerate(reply.loads)}
+    readings = {
+        rank: EndpointMetrics(
+            usage=min(load.num_used_tokens / load.max_total_num_tokens, 1.0),
+            running=load.num_running_reqs,
+            waiting=load.num_waiting_reqs,
+            preemptions=None if retractions is None else int(retractions.get(rank, 0)),
+        )
+        for rank, load in loads.items()
+    }
+    return Load(
+        readings,
+        started_s=reply.process_start_time,
+        answered_s=reply.timestamp.timestamp() if reply.timestamp else None,
+        taken_s={rank: load.timestamp for rank, load in loads.items() if load.timestamp},
+    )
 
 
 def _from_metrics(page: Exposition) -> Load:
@@ -132,18 +187,26 @@ def _from_metrics(page: Exposition) -> Load:
     usage = _by_rank(page.samples("sglang:token_usage"))
     running = _by_rank(page.samples("sglang:num_running_reqs", "sglang:num_requests_running"))
     waiting = _by_rank(page.samples("sglang:num_queue_reqs", "sglang:num_requests_waiting"))
-    retracted = _by_rank(page.samples("sglang:num_retracted_requests_total"))
-    if not usage or not running:
+    retractions = _retractions_on(page)
+    readings = {
+        rank: EndpointMetrics(
+            usage=min(share, 1.0),
+            running=int(running[rank]),
+            waiting=int(waiting.get(rank, 0)),
+            preemptions=int(retractions.get(rank, 0)) if retractions else None,
+        )
+        for rank, share in usage.items()
+        if rank in running
+    }
+    if not readings:
         raise BackendError("it has no /v1/loads, and no load in /metrics; start it with --enable-metrics")
-    reading = EndpointMetrics(
-        usage=min(sum(usage.values()) / len(usage), 1.0),
-        running=int(sum(running.values())),
-        waiting=int(sum(waiting.values())),
-        preemptions=int(sum(retracted.values())) if retracted else None,
-    )
-    return Load({0: reading})
+    return Load(readings)
 
 
-def _by_rank(samples: Sequence[MetricSample]) -> Mapping[str, float]:
+def _retractions_on(page: Exposition) -> Mapping[int, float]:
+    return _by_rank(page.samples("sglang:num_retracted_requests_total"))
+
+
+def _by_rank(samples: Sequence[MetricSample]) -> Mapping[int, float]:
     """Tensor-parallel ranks repeat one figure, and a line with a priority is part of another."""
-    return {s.labels.get("dp_rank", ""): s.value for s in samples if not s.labels.get("priority")}
+    return {positive(s.labels.get("dp_rank")) or 0: s.value for s in samples if not s.labels.get("priority")}

@@ -2,20 +2,26 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from msgspec import Struct
 
 from kvgate.backends.adapter import (
+    CANNOT_COUNT,
+    DRY_RUN_MARK,
+    OUT_OF_RANGE_TOP_P,
     Adapter,
     Card,
+    DryRun,
     Load,
     ServerInfo,
     context_on,
+    is_older,
     model_path_on,
     names_on,
     positive,
 )
-from kvgate.backends.control import BackendError
+from kvgate.backends.control import BackendError, ControlReply
 from kvgate.backends.exposition import Exposition
 from kvgate.backends.settings import EngineKind
 from kvgate_policies.endpoint.info import CacheConfig, EndpointMetrics
@@ -23,6 +29,11 @@ from kvgate_policies.request import Priority
 from kvgate_policies.scratch import ScratchLimits, is_current_vllm, vllm_logits
 
 _RUNNING = "vllm:num_requests_running"
+# The oldest releases that are known to do so.
+_COUNTS_TOOLS = (0, 10)
+_PINS_RANKS = (0, 13)
+_NOMINAL_POOL_CONTEXTS = 1 << 16
+"""The pool of a model with no KV cache, in full-length inputs. That is more than a queue ever holds."""
 
 
 class _Version(Struct):
@@ -35,6 +46,7 @@ class _Limit(Struct):
 
 class VllmAdapter(Adapter):
     kind = EngineKind.VLLM
+    _counts_tools = True
 
     async def discover(self) -> ServerInfo:
         reply = await self.control.get("/metrics")
@@ -51,8 +63,16 @@ class VllmAdapter(Adapter):
             why_no_pool = "/metrics has no vllm:cache_config_info, as when --disable-log-stats is on"
         else:
             why_no_pool = "vllm:cache_config_info has no num_gpu_blocks or block_size"
-        pool = self._pool(config, len(ranks), models, context_tokens, why_no_pool)
+        # An encoder's attention keeps nothing between steps, so each engine has only its null block.
+        has_kv_cache = positive(config.get("num_gpu_blocks")) != len(ranks)
+        if has_kv_cache:
+            pool = self._pool(config, len(ranks), models, context_tokens, why_no_pool)
+        else:
+            pool = self._nominal_pool(models, context_tokens)
         version = await self._version()
+        self._counts_tools = not is_older(version, _COUNTS_TOOLS)
+        if len(ranks) > 1 and is_older(version, _PINS_RANKS):
+            pool = replace(pool, prefix_caching=False)  # the next request may land on any engine's cache
         return ServerInfo(
             self.kind,
             dict.fromkeys(ranks, pool),
@@ -61,6 +81,8 @@ class VllmAdapter(Adapter):
             model_path=model_path_on(cards) or min(models),
             scratch=ScratchLimits(logits=vllm_logits(version)),
             cache_config=config,
+            has_kv_cache=has_kv_cache,
+            open_ended=frozenset() if is_current_vllm(version) else frozenset({"null"}),
         )
 
     async def read_load(self) -> Load:
@@ -93,9 +115,31 @@ class VllmAdapter(Adapter):
     def headers(self, info: ServerInfo, rank: int, priority: Priority) -> dict[str, str]:
         # Older versions answer 400 to a priority unless they schedule by it, which they do not reveal.
         headers = {"X-Vllm-Priority": str(priority.value)} if is_current_vllm(info.version) else {}
-        if len(info.pools) > 1:
+        if rank not in info.pools:
             headers["X-data-parallel-rank"] = str(rank)
+        elif len(info.pools) > 1:
+            # Metrics carry the rank over all nodes, and the header is an index into this server's engines.
+            headers["X-data-parallel-rank"] = str(sorted(info.pools).index(rank))
         return headers
+
+    def dry_run(self, info: ServerInfo) -> DryRun:
+        # The rank is the very last thing that it checks, but older releases ignore it on some routes.
+        return DryRun(rank=DRY_RUN_MARK) if is_current_vllm(info.version) else OUT_OF_RANGE_TOP_P
+
+    async def tokenize(self, body: bytes, authorization: str | None) -> ControlReply:
+        if not self._counts_tools and b'"tools":' in body:
+            return CANNOT_COUNT  # it would leave them out without a word
+        return await super().tokenize(body, authorization)
+
+    def _nominal_pool(self, models: frozenset[str], context: int | None) -> CacheConfig:
+        return self.pool(
+            models=models,
+            tokens=_NOMINAL_POOL_CONTEXTS * (context or 512),
+            block_tokens=None,
+            context_tokens=context,
+            why_no_pool="it is smaller than a block",
+            prefix_caching=False,
+        )
 
     def _pool(
         self, config: Mapping[str, str], ranks: int, models: frozenset[str], context: int | None, why: str
