@@ -30,7 +30,7 @@ def test_every_parser_and_merge_can_go_to_a_worker_process():
         "POST //v1/completions",
         "POST /V1/completions",
         "POST /v1/%63ompletions",
-        "POST /v1/responses/render",
+        "POST /v1/completions/derender",
         "POST /v1/responses/../cancel",
         "GET /v1/responses/%2e%2e%2fmetrics",
         "GET /v1/responses/{id}",

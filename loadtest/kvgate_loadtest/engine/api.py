@@ -49,6 +49,7 @@ class Api:
     def routes(self) -> list[web.RouteDef]:
         return [
             web.post("/v1/chat/completions", self._chat),
+            web.post("/v1/chat/completions/render", self._render),
             web.post("/v1/completions", self._completions),
             web.post("/v1/responses", self._responses),
             web.get("/v1/responses/{id}", self._stored_response),
@@ -72,6 +73,12 @@ class Api:
             body.prompt_logprobs = body.top_logprobs
         job = self._job(body, [render_chat(body.messages, body.tools, reply=body.add_generation_prompt)])
         return await self._generate(request, ChatReply(job, body, *self._heading(request, body, "chatcmpl-")))
+
+    async def _render(self, request: web.Request) -> web.Response:
+        """As under `--enable-scale-out`, with only the field that routers read."""
+        body = await self._read(request, bodies.ChatBody)
+        text = render_chat(body.messages, body.tools, reply=body.add_generation_prompt)
+        return json_response({"token_ids": self._tokenizer.encode(text)})
 
     async def _completions(self, request: web.Request) -> web.StreamResponse:
         body = await self._read(request, bodies.CompletionBody)

@@ -77,6 +77,10 @@ ROUTES = (
     Route("POST", "/v1/tokenize", Handling.PASS),
     Route("POST", "/v1/detokenize", Handling.PASS),
     Route("POST", "/v1/messages/count_tokens", Handling.PASS, dialect=Dialect.ANTHROPIC),
+    Route("POST", "/v1/chat/completions/render", Handling.PASS),
+    Route("POST", "/v1/completions/render", Handling.PASS),
+    Route("POST", "/v1/responses/render", Handling.PASS),
+    Route("POST", "/v1/messages/render", Handling.PASS, dialect=Dialect.ANTHROPIC),
     _READ_RESPONSE,
     _CANCEL_RESPONSE,
 )

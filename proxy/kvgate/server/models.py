@@ -47,8 +47,8 @@ class ModelCatalog:
         await self._look_again()
         if model := self._known(name):
             return model
-        # A backend that waits for a key can show its model before it lets the gate list it.
-        if not self._models or (name and self._fleet.serving(name)):
+        # A backend may show its model before a key lets the gate list it, or be scaled to none for now.
+        if not self._models or (name and self._fleet.expects(name)):
             raise no_backend()
         message = f"The model `{(name or '')[:200]}` does not exist. GET /v1/models lists those that do."
         if self._starting():
