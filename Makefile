@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test test-vllm test-system lint bench goodput headline soak lock
+.PHONY: install demo test test-vllm test-system test-gpu lint bench goodput headline soak lock
 
 install: $(READY)
 
@@ -26,6 +26,9 @@ test-vllm: $(READY)
 
 test-system: $(READY)
 	$(BIN)/pytest --quiet -m system
+
+test-gpu: $(READY)
+	KVGATE_TEST_TORCH_PYTHON=$(PYTHON) $(BIN)/pytest --quiet -m gpu
 
 lint: $(READY)
 	$(BIN)/ruff check .

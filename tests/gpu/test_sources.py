@@ -65,16 +65,6 @@ def test_processes_may_lack_a_name_or_a_size(driver):
     assert read_processes("GPU-a") == [GpuProcess(1, "python", 70 * GB), GpuProcess(2, "", None)]
 
 
-@pytest.mark.gpu
-def test_a_real_gpu_reports_its_memory():
-    try:
-        gpus = read_local_gpus()
-    except GpuError as error:
-        pytest.skip(str(error))
-    assert all(0 <= gpu.free_bytes <= gpu.total_bytes > 0 for gpu in gpus)
-    assert read_local_gpus([gpus[0].uuid])[0].total_bytes == gpus[0].total_bytes
-
-
 def dcgm(*lines):
     return Exposition("\n".join(lines).encode())
 
