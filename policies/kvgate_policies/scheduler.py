@@ -307,6 +307,11 @@ class Scheduler:
         self._endpoints.remove(id)
         self.close_endpoint(id, now_s)
 
+    def pass_over(self, backend: str, *, is_silent: bool) -> None:
+        """Prefer other backends while this one is silent. Unlike closing it, this keeps its prefixes."""
+        silent = self._endpoints.silent_backends
+        (silent.add if is_silent else silent.discard)(backend)
+
     def limit_scratch(self, id: EndpointId, limits: ScratchLimits) -> None:
         """Say what memory there is outside the pool. It may come before `open_endpoint`."""
         self._endpoints.scratch[id].limits = limits

@@ -16,6 +16,8 @@ class Endpoints:
         self.scratch: defaultdict[EndpointId, ScratchBudget] = defaultdict(ScratchBudget)
         """Apart from the endpoints, as its limits may be known before the pool is."""
         self._open_by_model: dict[str, list[Endpoint]] = {}
+        self.silent_backends: set[str] = set()
+        """Those that may have frozen. They get new work only if no other endpoint could take it."""
         self._removed: set[EndpointId] = set()
 
     def __iter__(self) -> Iterator[Endpoint]:
@@ -28,9 +30,11 @@ class Endpoints:
         endpoints = self.serving(request.model)
         if request.session_endpoint and (home := self.by_id.get(request.session_endpoint)) in endpoints:
             return [home]
-        if request.backend is None:
-            return endpoints
-        return [endpoint for endpoint in endpoints if endpoint.id.backend == request.backend]
+        if request.backend is not None:
+            return [endpoint for endpoint in endpoints if endpoint.id.backend == request.backend]
+        if self.silent_backends:
+            return [each for each in endpoints if each.id.backend not in self.silent_backends] or endpoints
+        return endpoints
 
     def known_for(self, request: Request) -> list[Endpoint]:
         """With those that are down for now."""

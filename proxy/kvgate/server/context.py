@@ -32,6 +32,7 @@ class RequestContext:
         "account",
         "arrived_s",
         "body",
+        "client_timeout_s",
         "http",
         "key_is_ours",
         "merged",
@@ -55,6 +56,7 @@ class RequestContext:
         self.key_is_ours = key_is_ours
         """The client's key is the gate's to check, and must not reach an engine."""
         self.arrived_s = monotonic()
+        self.client_timeout_s = _seconds(http.headers.get("x-stainless-read-timeout"))
         self.body = b""
         self.pinned_to: str | None = None
         self.record = RequestRecord(
@@ -97,7 +99,7 @@ class RequestContext:
             tenant=self.account.tenant,
             priority=self.record.priority,
             body_bytes=len(body),
-            client_timeout_s=_seconds(self.http.headers.get("x-stainless-read-timeout")),
+            client_timeout_s=self.client_timeout_s,
             backend=self.pinned_to,
             session_hint=self.session_hint,
             committed=committed,

@@ -16,6 +16,7 @@ from kvgate.routes.table import MODELS, Handling, Route, find_route
 from kvgate.server.body import Intake
 from kvgate.server.connections import Connections
 from kvgate.server.context import RequestContext
+from kvgate.server.deadline import in_time
 from kvgate.server.forwarding import Forwarder
 from kvgate.server.keys import Accounts, BackendKeys
 from kvgate.server.models import ModelCatalog
@@ -87,7 +88,7 @@ class Handler:
     async def _serve(self, context: RequestContext) -> web.StreamResponse:
         if context.http.method == "OPTIONS":  # A browser's preflight has no key, and the engine sets CORS.
             return await self._passthrough.forward(context)
-        await self._authenticate(context)
+        await in_time(context, self._authenticate(context))
         if context.route is MODELS and len(self._fleet.backends) > 1:
             return await self._passthrough.list_models(context)
 
@@ -96,15 +97,17 @@ class Handler:
             if context.route.handling is not Handling.SCHEDULED:
                 return await self._passthrough.forward(context)
             try:
-                await self._parse(context)
+                await in_time(context, self._parse(context))
             except GateError:
                 if not self.observing:
                     raise
                 return await self._passthrough.forward(context)
-            await self._check_access(context)
+            await in_time(context, self._check_access(context))
             request = self._request_without_counting(context)
             is_upper_bound = request is not None and not request.cost.exact
-            request = request or context.scheduler_request(await self._count(context), context.body)
+            if request is None:
+                cost = await in_time(context, self._count(context))
+                request = context.scheduler_request(cost, context.body)
 
         if is_upper_bound:
             count = partial(self._count, context)
