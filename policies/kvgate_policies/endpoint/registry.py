@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from copy import deepcopy
 
 from kvgate_policies.endpoint.info import CacheConfig, EndpointId
 from kvgate_policies.endpoint.state import Endpoint
+from kvgate_policies.predictors.latency import LatencyPredictor
 from kvgate_policies.request import Request
 from kvgate_policies.scratch import ScratchBudget
 from kvgate_policies.settings import Settings
@@ -49,7 +51,7 @@ class Endpoints:
     def open(self, id: EndpointId, config: CacheConfig, settings: Settings) -> None:
         self._removed.discard(id)
         if (endpoint := self.by_id.get(id)) is None:
-            self.by_id[id] = Endpoint(id, config, settings, self.scratch[id])
+            self.by_id[id] = Endpoint(id, config, settings, self.scratch[id], self._speeds_for(config))
         elif endpoint.is_open:
             endpoint.update(config)
         else:
@@ -74,6 +76,12 @@ class Endpoints:
             self._removed.remove(id)
             self.by_id.pop(id, None)
             self.scratch.pop(id, None)
+
+    def _speeds_for(self, config: CacheConfig) -> LatencyPredictor:
+        """A peer's. Of those with the model, the nearest in pool size is likeliest to have the same card."""
+        peers = (each for each in self if each.config.models & config.models and each.latency.is_trusted)
+        peer = min(peers, key=lambda each: abs(each.config.tokens - config.tokens), default=None)
+        return deepcopy(peer.latency) if peer else LatencyPredictor()
 
     def _index(self) -> None:
         self._open_by_model = {}

@@ -26,12 +26,19 @@ from kvgate_policies.settings import Policy, Settings
 
 
 class Endpoint:
-    def __init__(self, id: EndpointId, config: CacheConfig, settings: Settings, scratch: ScratchBudget):
+    def __init__(
+        self,
+        id: EndpointId,
+        config: CacheConfig,
+        settings: Settings,
+        scratch: ScratchBudget,
+        latency: LatencyPredictor,
+    ) -> None:
         self.id = id
         self.settings = settings
         self.scratch = scratch
         self.kv_cache = KVCacheManager()
-        self.latency = LatencyPredictor()
+        self.latency = latency
         self.clock = StepClock()
         self.prefills = PrefillQueue(self.latency, self.clock)
         self.sampler = Sampler(self.latency, self.clock, self.prefills)
