@@ -44,6 +44,8 @@ class PoolReport:
     """The residents' contexts, with the blocks that they share counted once."""
     session_hit_rate: float | None
     """The share of the residents' latest prompt tokens that the prefix cache had."""
+    committed_tokens: int = 0
+    """Reserved, or kept for residents between their turns."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +136,9 @@ def _pool_report(endpoint: Endpoint, residents: ResidentSet | None, now_s: float
         reserved = max(reserved, kv_cache.worst_blocks * tokens)
     room = config.tokens if endpoint.is_idle(now_s) else config.tokens - peak
     scrape = endpoint.scrapes.last
+    kept = (
+        config.tokens - residents.capacity_tokens + residents.tokens if residents and residents.members else 0
+    )
     return PoolReport(
         pool=endpoint.id,
         open=endpoint.is_open,
@@ -154,6 +159,7 @@ def _pool_report(endpoint: Endpoint, residents: ResidentSet | None, now_s: float
         resident_sessions=len(residents.members) if residents else 0,
         working_set_tokens=residents.tokens if residents else 0,
         session_hit_rate=residents.audit.hit_rate if residents else None,
+        committed_tokens=round(max(reserved, kept)),
     )
 
 

@@ -33,6 +33,8 @@ class Config(Settings, frozen=True, forbid_unknown_fields=True):
         for url in urls:
             if urls.count(url) > 1:
                 raise ValueError(f"`backends` names {url} twice")
+        if self.server.engine_metrics and (len(urls) > 1 or any(each.dns_name for each in self.backends)):
+            raise ValueError("`server.engine_metrics` is for a sidecar, which has one backend at one address")
         keyed = [
             structs.replace(each, api_key=each.api_key or self.backend_api_key) for each in self.backends
         ]

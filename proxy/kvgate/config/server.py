@@ -31,6 +31,8 @@ class ServerSettings(Struct, frozen=True, forbid_unknown_fields=True):
     """How long a connection may go without completing a request's headers."""
     shutdown_timeout_s: PositiveSeconds = 25.0
     """How long running requests get after SIGTERM: within Kubernetes' default grace of 30 s."""
+    engine_metrics: bool = False
+    """Serve the one backend's `/metrics` on the main port, for a router."""
 
     def __post_init__(self) -> None:
         if self.tls_key_file and not self.tls_cert_file:

@@ -25,6 +25,7 @@ from kvgate.protocol.dialect import Dialect
 from kvgate.protocol.errors import GateError
 from kvgate.server.body import Intake
 from kvgate.server.connections import Connections
+from kvgate.server.engine_metrics import engine_metrics
 from kvgate.server.forwarding import Forwarder
 from kvgate.server.handler import Handler
 from kvgate.server.keys import Accounts
@@ -144,6 +145,8 @@ class Gate:
         return [f"server.{key}" for key in kept]
 
     async def _answer(self, http: web.BaseRequest) -> web.StreamResponse:
+        if self.config.server.engine_metrics and (http.method, http.path) == ("GET", "/metrics"):
+            return await engine_metrics(http, self.fleet, self.telemetry)
         refusal = None
         if self._forwarder.draining:
             refusal = GateError.from_refusal(SHUTTING_DOWN)
