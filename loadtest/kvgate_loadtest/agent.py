@@ -67,12 +67,14 @@ class Player:
         self._writer = PromptWriter(serial)
         self._rest_until_s = 0.0
         self._out_of_time = False
+        self._session_id: str | None = None
 
     def script(self) -> Script:
         agent = self._agent
         self._tally.enlist(agent.until_s)
         trunk = (Message("system", agent.trunk_id, agent.trunk_tokens),)
-        for session in agent.sessions:
+        for number, session in enumerate(agent.sessions):
+            self._session_id = f"{self._serial}-{number}"
             yield from self._session(session, trunk, opens=True)
             if self._out_of_time:
                 self._tally.reach(agent.until_s)
@@ -119,4 +121,5 @@ class Player:
             max_tokens=agent.max_tokens,
             messages=self._writer.prompt(history, wanted_tokens, turn.prompt_tokens),
             timeout_s=agent.timeout_s,
+            session_id=self._session_id,
         )

@@ -70,6 +70,8 @@ class Call:
     link: Link | None = None
     written: Written | None = None
     """Sent in place of made-up text. The lengths are then estimates."""
+    session_id: str | None = None
+    """Shared by the turns of an agent's session, and by its sub-agents."""
 
     @property
     def tokens(self) -> int:

@@ -43,6 +43,7 @@ class Endpoint:
     timeout_s: float = 600.0
     tenant_keys: Mapping[str, str] = field(default_factory=dict, repr=False)
     """By tenant, in place of `api_key`."""
+    sends_session_ids: bool = False
 
     def session(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
@@ -112,6 +113,7 @@ class Completion:
 
     result: Result
     now_s: Callable[[], float]
+    session_id: str | None = None
     usage: Usage | None = None
     status: int | None = None
     detail: str = ""
@@ -126,6 +128,8 @@ class Completion:
         headers = {"content-type": "application/json"}
         if key:
             headers["authorization"] = f"Bearer {key}"
+        if self.session_id:
+            headers["x-session-id"] = self.session_id
         if call.tenant != "default":
             headers["x-tenant"] = "".join(filter(str.isprintable, call.tenant))
         if call.priority is not Priority.STANDARD:

@@ -123,6 +123,8 @@ class _Runner:
         self._worst_lag_s = max(self._worst_lag_s, lag_s)
         self._in_flight[id(result)] = result
         completion = Completion(result, self._now_s)
+        if self._endpoint.sends_session_ids and call.session_id:
+            completion.session_id = f"{self._prompts.salt[:8]}-{call.session_id}"
         await completion.send(session, self._endpoint.url, body, self._endpoint.tenant_keys.get(call.tenant))
         del self._in_flight[id(result)]
         if call.written:  # a server's error may quote the prompt, so its words are dropped

@@ -53,6 +53,7 @@ _ASSUMED_POOL_CONTEXTS = 2
     show_default=True,
     help="stop-after hides each length from the gate, and needs a simulated or weightless engine.",
 )
+@click.option("--session-ids", is_flag=True, help="Agents send x-session-id, for a balancer to hash on.")
 @click.option("--allow-crash", is_flag=True, help="Send prompt logprobs, which can crash a bare server.")
 @load_options
 def loadtest(
@@ -66,6 +67,7 @@ def loadtest(
     tenant_key: tuple[str, ...],
     dcgm_url: str | None,
     answer_length: str,
+    session_ids: bool,
     allow_crash: bool,
     **shared: Any,
 ) -> None:
@@ -85,6 +87,7 @@ def loadtest(
             AnswerLength(answer_length),
             timeout_s=options.timeout_s,
             tenant_keys=_tenant_keys(tenant_key),
+            sends_session_ids=session_ids,
         )
         click.echo("Measuring the target", err=True)
         targets = asyncio.run(measure(servers, named, admin_url, endpoint, options.context_tokens))
