@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test test-vllm test-system test-gpu lint bench goodput headline soak lock
+.PHONY: install demo test test-vllm test-engines test-system test-gpu lint bench goodput headline soak lock
 
 install: $(READY)
 
@@ -23,6 +23,11 @@ test: $(READY)
 test-vllm: $(READY)
 	tests/weightless_vllm/install
 	$(BIN)/pytest --quiet -m vllm
+
+test-engines: $(READY)
+	tests/weightless_vllm/install
+	tests/cpu_engines/install-sglang
+	$(BIN)/pytest --quiet -m engines
 
 test-system: $(READY)
 	$(BIN)/pytest --quiet -m system
