@@ -3,13 +3,15 @@
 import asyncio
 import gc
 import json
+import os
 import resource
 import signal
 import socket
 import sys
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack, suppress
 
+import aiohttp
 import pytest
 
 from kvgate.config.errors import ConfigError
@@ -140,6 +142,42 @@ async def test_sighup_and_sigterm(engine, tmp_path):
         assert (await stream).events[-2]["choices"][0]["finish_reason"] == "length"
         assert await gate.process.wait() == 0
         assert json.loads(await gate.process.stdout.read())["outcome"] == "completed"
+
+
+async def test_output_that_nobody_reads_holds_up_nothing(engine, tmp_path):
+    (config := tmp_path / "kvgate.yaml").write_text("policy: forecast\n")
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments = f"-m kvgate serve --port {port} --admin-port 0 --backend {engine.url} --config {config}"
+    with ExitStack() as stack:
+        filler = os.open(pipe, os.O_RDWR | os.O_NONBLOCK)
+        stack.callback(os.close, filler)
+        with suppress(BlockingIOError):
+            while os.write(filler, b"x" * 4096):
+                pass
+        output = os.open(pipe, os.O_WRONLY)
+        stack.callback(os.close, output)
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, *arguments.split(), stdout=output, stderr=output
+        )
+        stack.callback(lambda: process.returncode is None and process.kill())
+
+        async def until_it_answers(status):
+            while True:
+                with suppress(aiohttp.ClientConnectionError):
+                    if (await send(f"http://127.0.0.1:{port}")).status == status:
+                        return
+                await asyncio.sleep(0.05)
+
+        async with asyncio.timeout(60):
+            await until_it_answers(200)
+            (tmp_path / "keys").write_text("new\n")
+            config.write_text(f"tenants: {{acme: {{key_file: {tmp_path / 'keys'}}}}}")
+            process.send_signal(signal.SIGHUP)
+            await until_it_answers(401)
+            process.terminate()
+            assert await process.wait() == 0
 
 
 async def test_running_out_of_descriptors_degrades_into_refusals(engine):

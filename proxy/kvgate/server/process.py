@@ -11,6 +11,7 @@ from kvgate.config.errors import ConfigError
 from kvgate.config.schema import Config
 from kvgate.server.gate import Gate
 from kvgate.server.listener import descriptor_limit, raise_descriptor_limit
+from kvgate.telemetry.sink import unblocked_stderr
 
 logger = logging.getLogger(__name__)
 
@@ -20,10 +21,10 @@ _FEW_DESCRIPTORS = 8192
 def run(load: Callable[[], Config]) -> None:
     """Serve until told to stop. `load` is called again at each SIGHUP. Raises `ConfigError`."""
     config = load()
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
-    logging.getLogger("kvgate").setLevel(logging.INFO)
     raise_descriptor_limit()
-    with asyncio.Runner(loop_factory=fastest_loop) as runner:
+    with unblocked_stderr(), asyncio.Runner(loop_factory=fastest_loop) as runner:
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
+        logging.getLogger("kvgate").setLevel(logging.INFO)
         runner.run(_serve(config, load))
 
 
