@@ -95,6 +95,17 @@ async def test_leaving_at_the_last_event_is_no_cancellation(gate):
     assert {record.ending for record in gate.records} == {"completed"}
 
 
+async def test_closing_only_its_sending_half_is_leaving_too(gate, engine):
+    """The same packet ends both. vLLM's server, like nginx, takes it for a hang-up."""
+    engine.pause()
+    async with raw(gate, wire(completion(1000))) as (reader, writer):
+        await engine.until(lambda: engine.waiting)
+        writer.write_eof()
+        assert await reader.read() == b""
+    await until_empty(gate, engine)
+    assert [record.ending for record in gate.records] == ["cancelled"]
+
+
 async def test_at_random_moments(start_engine, start_gate):
     engine = await start_engine(SMALL_CARD, speed=100)
     gate = await start_gate(engine)
