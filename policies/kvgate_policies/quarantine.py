@@ -5,10 +5,10 @@ has at most one culprit. Ordinary requests are never blamed for an engine that m
 """
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from kvgate_policies.cost import Cost
@@ -33,6 +33,17 @@ class Hazard(IntEnum):
     PROMPT_LOGPROBS = 4
 
 
+class Cause(Enum):
+    """How an engine left service."""
+
+    WENT_AWAY = auto()
+    """As in an ordinary restart, or when a crash takes the whole server before it can report."""
+    CRASHED = auto()
+    """It reported its own failure."""
+    STALLED = auto()
+    """It lives and does no work. That is noticed late, so much of what it holds was sent afterwards."""
+
+
 class Attempt(NamedTuple):
     model: str
     fingerprint: Hashable
@@ -40,33 +51,32 @@ class Attempt(NamedTuple):
     hazard: Hazard
     size: int
     """In the hazard's own unit."""
+    started: bool = False
+    """The engine was seen to work on it."""
 
     @classmethod
-    def of(cls, model: str, fingerprint: Hashable, cost: Cost) -> "Attempt":
+    def of(cls, model: str, fingerprint: Hashable, cost: Cost, *, started: bool = False) -> "Attempt":
         tokens = cost.longest_prompt_tokens
         if cost.prompt_logprobs is not None and cost.prompt_tokens * cost.n >= 256:
-            return cls(model, fingerprint, Hazard.PROMPT_LOGPROBS, cost.prompt_tokens * cost.n)
-        if cost.media_items:
-            return cls(model, fingerprint, Hazard.MEDIA, cost.prompt_tokens)
-        if cost.sequences >= 256:
-            return cls(model, fingerprint, Hazard.FAN_OUT, cost.sequences)
-        return cls(model, fingerprint, Hazard.LONG_PROMPT if tokens >= 8192 else Hazard.NONE, tokens)
+            hazard, size = Hazard.PROMPT_LOGPROBS, cost.prompt_tokens * cost.n
+        elif cost.media_items:
+            hazard, size = Hazard.MEDIA, cost.prompt_tokens
+        elif cost.sequences >= 256:
+            hazard, size = Hazard.FAN_OUT, cost.sequences
+        else:
+            hazard, size = Hazard.LONG_PROMPT if tokens >= 8192 else Hazard.NONE, tokens
+        return cls(model, fingerprint, hazard, size, started)
 
-    def repeats(self, culprit: "Attempt") -> bool:
-        if self.fingerprint == culprit.fingerprint:
-            return True
-        # A logits tensor depends on the length alone, so other text of that length would kill too.
-        return (
-            self.hazard is culprit.hazard is Hazard.PROMPT_LOGPROBS
-            and self.model == culprit.model
-            and self.size >= _SIMILAR * culprit.size
-        )
+    @property
+    def kind(self) -> "_Kind":
+        return self.model, self.hazard
+
+
+_Kind = tuple[str, Hazard]
 
 
 @dataclass(slots=True)
 class _Engine:
-    survived: dict[Hazard, int] = field(default_factory=dict)
-    """The largest of each kind that it has served in this life."""
     failures: deque[tuple[float, Attempt]] = field(default_factory=lambda: deque(maxlen=_MAX_CASUALTIES))
     outage: "_Outage | None" = None
 
@@ -75,8 +85,9 @@ class _Engine:
 class _Outage:
     backend: str
     casualties: dict[Hashable, Attempt]
-    crashed: bool
-    survived: dict[Hazard, int]
+    cause: Cause
+    served: Counter[_Kind]
+    """The largest of each kind that had been served before it."""
     seen_before: set[Hashable]
     """Casualties of an earlier outage too, for which nobody was blamed."""
     until_s: float
@@ -86,14 +97,28 @@ class _Outage:
         suspects = filter(self._is_suspect, self.casualties.values())
         self.culprit = max(suspects, key=lambda attempt: (attempt.hazard, attempt.size), default=None)
 
+    def holds(self, attempt: Attempt) -> bool:
+        if (culprit := self.culprit) is None:
+            return False
+        # A logits tensor depends on the length alone, so other text of that length would kill too.
+        return attempt.fingerprint == culprit.fingerprint or (
+            attempt.kind == culprit.kind == (culprit.model, Hazard.PROMPT_LOGPROBS)
+            and attempt.size >= _SIMILAR * culprit.size
+            and self._is_untried(attempt)
+        )
+
     def _is_suspect(self, attempt: Attempt) -> bool:
-        if attempt.fingerprint in self.seen_before:
-            return self.crashed or attempt.hazard is not Hazard.NONE
-        untried = attempt.size > self.survived.get(attempt.hazard, 0)
-        if attempt.hazard is Hazard.PROMPT_LOGPROBS:
-            # Having survived one is weak proof: under load it may have been cut into smaller chunks.
-            return self.crashed or untried
-        return attempt.hazard is not Hazard.NONE and self.crashed and untried
+        is_spike, again = attempt.hazard is Hazard.PROMPT_LOGPROBS, attempt.fingerprint in self.seen_before
+        if self.cause is Cause.WENT_AWAY:
+            return self._is_untried(attempt) and (is_spike or again)
+        if self.cause is Cause.STALLED and not attempt.started:
+            # A request that hangs an engine in its first step looks just like one that came too late.
+            return self._is_untried(attempt) and again
+        # A spike that was served may have been cut into smaller chunks by the load at the time.
+        return self._is_untried(attempt) or is_spike or again
+
+    def _is_untried(self, attempt: Attempt) -> bool:
+        return attempt.hazard is not Hazard.NONE and attempt.size > self.served[attempt.kind]
 
 
 class Quarantine:
@@ -101,12 +126,13 @@ class Quarantine:
 
     def __init__(self) -> None:
         self._engines: dict[str, _Engine] = {}
+        self._served: Counter[_Kind] = Counter()
         self._outages: deque[_Outage] = deque(maxlen=_MAX_OUTAGES)
         self._suspicions: deque[tuple[float, Attempt]] = deque(maxlen=_MAX_OUTAGES)
 
     def served(self, backend: str, attempt: Attempt) -> None:
-        engine = self._engine(backend)
-        engine.survived[attempt.hazard] = max(attempt.size, engine.survived.get(attempt.hazard, 0))
+        if attempt.hazard is not Hazard.NONE:
+            self._served[attempt.kind] = max(attempt.size, self._served[attempt.kind])
         for outage in self._outages:
             casualty = outage.casualties.pop(attempt.fingerprint, None)
             if casualty is outage.culprit and outage.backend == backend:
@@ -114,13 +140,15 @@ class Quarantine:
 
     def failed(self, backend: str, attempt: Attempt, now_s: float) -> None:
         """The engine failed a request whose prefill was not seen to end."""
-        self._engine(backend).failures.append((now_s, attempt))
-        if attempt.hazard is Hazard.PROMPT_LOGPROBS:
+        engine = self._engine(backend)
+        engine.failures.append((now_s, attempt))
+        was_judged = engine.outage is not None and attempt.fingerprint in engine.outage.casualties
+        if attempt.hazard is Hazard.PROMPT_LOGPROBS and not was_judged:
             # Its retry could reach another engine before this one is seen to be dead.
             self._suspicions.append((now_s + _SUSPICION_S, attempt))
 
-    def died(self, backend: str, in_prefill: Iterable[Attempt], now_s: float, *, crashed: bool) -> None:
-        """`crashed` is for an engine that reported its own failure or hung, and did not just go away."""
+    def died(self, backend: str, in_prefill: Iterable[Attempt], cause: Cause, now_s: float) -> None:
+        """Call it again whenever more is known of the same outage."""
         engine = self._engine(backend)
         recent = [attempt for at_s, attempt in engine.failures if now_s - at_s <= _NOTICE_S]
         casualties = {attempt.fingerprint: attempt for attempt in (*recent, *in_prefill)}
@@ -132,10 +160,18 @@ class Quarantine:
             unexplained = {key for old in self._outages if old.culprit is None for key in old.casualties}
             until_s = now_s + _LONGEST_OUTAGE_S + HOLD_S
             seen_before = unexplained & casualties.keys()
-            engine.outage = _Outage(backend, {}, crashed, engine.survived, seen_before, until_s)
+            # Served sizes have the benefit of the doubt once: not after one of them has been blamed.
+            blamed = {
+                culprit.kind
+                for culprit in self.culprits(now_s)
+                if cause is not Cause.WENT_AWAY and culprit.size <= self._served[culprit.kind]
+            }
+            served = Counter({kind: size for kind, size in self._served.items() if kind not in blamed})
+            engine.outage = _Outage(backend, {}, cause, served, seen_before, until_s)
             self._outages.append(engine.outage)
         engine.outage.casualties |= casualties
-        engine.outage.crashed |= crashed
+        if engine.outage.cause is Cause.WENT_AWAY:
+            engine.outage.cause = cause
         engine.outage.judge()
 
     def recovered(self, backend: str, now_s: float) -> None:
@@ -144,11 +180,17 @@ class Quarantine:
         if engine is not None and engine.outage is not None:
             engine.outage.until_s = now_s + HOLD_S
 
+    def clear(self) -> None:
+        """Hold nothing back for what has happened so far."""
+        self._engines.clear()
+        self._outages.clear()
+        self._suspicions.clear()
+
     def refusal(self, attempt: Attempt, now_s: float) -> Refusal | None:
         if not self._outages and not self._suspicions:
             return None
         self._forget_old(now_s)
-        holds = [o.until_s for o in self._outages if o.culprit is not None and attempt.repeats(o.culprit)]
+        holds = [outage.until_s for outage in self._outages if outage.holds(attempt)]
         holds += [until_s for until_s, other in self._suspicions if other.fingerprint == attempt.fingerprint]
         return _held_back(attempt, min(max(holds) - now_s, HOLD_S)) if holds else None
 

@@ -225,16 +225,53 @@ async def test_a_report_is_checked_without_waiting_for_the_next_scrape(engine, w
     assert watched.status.reason == "/health answered 503"
 
 
-async def test_a_backend_that_only_answers_503_is_left_until_it_serves(serve, watch):
+async def break_off(stub, body):
+    raise asyncio.CancelledError
+
+
+@pytest.mark.parametrize(
+    ("failure", "fault", "reason"),
+    [
+        (503, Fault.UNAVAILABLE, "it answers requests with 503"),
+        (500, Fault.ENGINE_ERROR, "it answers requests with 500"),
+        (break_off, Fault.BROKEN, "it breaks off requests"),
+    ],
+)
+async def test_a_backend_that_fails_every_request_is_left_until_it_serves(
+    serve, watch, failure, fault, reason
+):
     stub = await serve(servers.vllm(page(3000)))
     watched = await watch(stub.url)
-    working, stub.pages["/v1/completions"] = stub.pages["/v1/completions"], 503
+    working, stub.pages["/v1/completions"] = stub.pages["/v1/completions"], failure
     for _ in range(3):
-        watched.backend.report(Fault.UNAVAILABLE)
+        watched.backend.report(fault)
     await watched.looks_until(lambda: len(stub.bodies("/v1/completions")) >= 3)
-    assert (watched.backend.up, watched.status.reason) == (False, "it answers requests with 503")
+    assert not watched.backend.up
+    assert watched.status.reason.startswith(reason)
     stub.pages["/v1/completions"] = working
     await watched.until(lambda: watched.backend.up)
+
+
+@pytest.mark.parametrize("one_token", [200, 501])
+async def test_a_clients_failures_do_not_take_out_a_backend_that_passes_the_test(serve, watch, one_token):
+    stub = await serve(servers.vllm(page(3000)))
+    watched, stub.pages["/v1/completions"] = await watch(stub.url), one_token
+    for tests in range(1, 4):
+        for _ in range(3):
+            watched.backend.report(Fault.ENGINE_ERROR)
+        await watched.backend.monitor.refresh()
+        assert (watched.backend.up, len(stub.bodies("/v1/completions"))) == (True, tests)
+
+
+async def test_an_idle_backend_is_read_less_often_than_a_busy_one(serve, watch, monkeypatch):
+    monkeypatch.setattr(monitor, "BUSY_INTERVAL_S", 0.1)
+    monkeypatch.setattr(monitor, "IDLE_INTERVAL_S", 60)
+    at_work = page(3000, extra='vllm:num_requests_waiting{engine="0"} 1')
+    idle, busy = [await serve(servers.vllm(each)) for each in (page(3000), at_work)]
+    await watch(idle.url, busy.url)
+    at_start = len(idle.bodies("/metrics"))
+    await eventually(lambda: len(busy.bodies("/metrics")) > at_start + 5)
+    assert len(idle.bodies("/metrics")) == at_start
 
 
 async def test_a_crash_holds_back_its_killer_and_not_a_stream(engine, watch):

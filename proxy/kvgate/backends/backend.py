@@ -16,7 +16,7 @@ from kvgate.backends.status import BackendStatus, ScratchStatus, State
 from kvgate_policies.request import Outcome, Priority, Request
 from kvgate_policies.scratch import has_spike
 
-_UNAVAILABLE_IN_A_ROW = 3
+_FAULTS_BEFORE_A_TEST = 3
 _NOT_MEASURED = ScratchStatus(None, "the engine has not been measured yet", None, None, ())
 
 
@@ -50,7 +50,7 @@ class Backend:
         self.monitor = Monitor(
             self.health, session, self._control, engine, settings.authorization, hung=lambda: hung(self)
         )
-        self._unavailable_in_a_row = 0
+        self._untested_faults = 0
 
     @property
     def engine(self) -> EngineSettings:
@@ -108,8 +108,6 @@ class Backend:
 
     def ended(self, request: Request, outcome: Outcome) -> None:
         """`FAILED` is for the engine's failures, not its refusals. Harmless to repeat."""
-        if outcome is Outcome.COMPLETED:
-            self._unavailable_in_a_row = 0
         self.health.flights.end(request, outcome, monotonic())
 
     def report(self, fault: Fault) -> None:
@@ -117,9 +115,14 @@ class Backend:
             self.health.close(State.DOWN, "a request could not connect")
         elif fault is Fault.ENGINE_ERROR:
             self.health.note_engine_error()
-        elif fault is Fault.UNAVAILABLE:
-            self._unavailable_in_a_row += 1
-        self.monitor.raise_alarm(must_prove=self._unavailable_in_a_row >= _UNAVAILABLE_IN_A_ROW)
+        # Not only in a row: answers that began before the trouble may go on ending well.
+        self._untested_faults = (self._untested_faults + 1) % _FAULTS_BEFORE_A_TEST
+        self.monitor.raise_alarm(must_prove=not self._untested_faults)
+
+    def report_silence(self) -> None:
+        """Another backend has answered a call that this one was given first."""
+        self.health.note_silence(is_silent=True)
+        self.monitor.raise_alarm()
 
     def reconfigure(self, settings: BackendSettings, tls: SSLContext | None, engine: EngineSettings) -> None:
         self._control.tls = tls

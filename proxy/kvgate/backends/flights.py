@@ -16,6 +16,7 @@ class _Flight:
     sent_s: float
     engine_prompt_tokens: int | None
     """The engine's counter when the request was sent."""
+    seen_started: bool = False
     seen_prefilled: bool = False
 
 
@@ -57,6 +58,14 @@ class Flights:
             if now_s - flight.sent_s >= _ARRIVAL_S:
                 flight.seen_prefilled = prefilled - flight.engine_prompt_tokens >= request.cost.prompt_tokens
 
+    def note_step(self, running_sequences: int) -> None:
+        """The engine has moved. It starts requests in order, so those that it runs are the oldest."""
+        for request, flight in self._flights.items():
+            if running_sequences <= 0:
+                return
+            flight.seen_started = True
+            running_sequences -= request.cost.sequences
+
     def progress(self) -> int:
         """A number that rises with every stream event and every finished request."""
         return self._past_progress + sum(request.events for request in self._flights)
@@ -70,7 +79,7 @@ class Flights:
 
 
 def _attempt(request: Request, flight: _Flight) -> Attempt:
-    return Attempt.of(request.model, flight.fingerprint, request.cost)
+    return Attempt.of(request.model, flight.fingerprint, request.cost, started=flight.seen_started)
 
 
 def _may_be_in_prefill(request: Request, flight: _Flight) -> bool:

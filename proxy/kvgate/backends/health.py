@@ -11,7 +11,7 @@ from kvgate.backends.flights import Flights
 from kvgate.backends.status import State
 from kvgate.protocol.text import escaped
 from kvgate_policies.endpoint.info import EndpointId, EndpointMetrics
-from kvgate_policies.quarantine import Quarantine
+from kvgate_policies.quarantine import Cause, Quarantine
 from kvgate_policies.scheduler import Scheduler
 from kvgate_policies.scratch import ScratchLimits
 
@@ -38,6 +38,8 @@ class BackendHealth:
         """The last known, which outlast an outage so that its models' requests can wait."""
         self.flights = Flights(name, audience.quarantine)
         self.restarts = 0
+        self.is_silent = False
+        """A call to it has gone unanswered, and its `/health` has not answered since."""
         self._audience = audience
         self._engine_error_s = -math.inf
 
@@ -48,14 +50,21 @@ class BackendHealth:
     def note_engine_error(self) -> None:
         self._engine_error_s = monotonic()
         if self.state is State.DOWN:
-            self._find_culprit()
+            self._find_culprit(Cause.CRASHED)
+
+    def note_silence(self, *, is_silent: bool) -> None:
+        is_silent = is_silent and self.state is not State.REMOVED
+        if is_silent != self.is_silent:
+            self.is_silent = is_silent
+            self._audience.scheduler.pass_over(self.name, is_silent=is_silent)
+            self._audience.changed()
 
     def open(self, facts: ServerInfo, limits: ScratchLimits, *, restarted: bool) -> None:
         scheduler, now_s = self._audience.scheduler, monotonic()
         was_up = self.state is State.UP
         if was_up and restarted:
             # What is in flight now was sent to the new process.
-            self._audience.quarantine.died(self.name, (), now_s, crashed=self._has_crashed())
+            self._audience.quarantine.died(self.name, (), self._cause(), now_s)
             for endpoint in self._endpoints():
                 scheduler.close_endpoint(endpoint, now_s)
         is_new_life = restarted or not was_up
@@ -75,7 +84,7 @@ class BackendHealth:
         self.restarts += restarted
         self._audience.changed()
 
-    def close(self, state: State, reason: str) -> None:
+    def close(self, state: State, reason: str, *, stalled: bool = False) -> None:
         """Start nothing more here. Requests in flight may still finish, as when it is draining."""
         if self.state is State.REMOVED:
             return
@@ -88,18 +97,19 @@ class BackendHealth:
             for endpoint in self._endpoints():
                 self._audience.scheduler.close_endpoint(endpoint, monotonic())
         if state is not was:
-            self._find_culprit()
+            self._find_culprit(Cause.STALLED if stalled else self._cause())
             self._audience.changed()
 
     def remove(self) -> None:
-        self.state, self.reason = State.REMOVED, "it is no longer in the config"
+        self.state, self.reason = State.REMOVED, "it was removed, and is finishing its requests"
         for endpoint in self._endpoints():
             self._audience.scheduler.remove_endpoint(endpoint, monotonic())
         self._audience.quarantine.recovered(self.name, monotonic())
+        self.note_silence(is_silent=False)
         self._audience.changed()
 
     def reinstate(self) -> None:
-        self.state, self.reason = State.DOWN, "it has just been put back in the config"
+        self.state, self.reason = State.DOWN, "it has just been put back"
 
     def observe(self, readings: Mapping[int, EndpointMetrics]) -> None:
         now_s = monotonic()
@@ -119,12 +129,11 @@ class BackendHealth:
     def _endpoints(self) -> list[EndpointId]:
         return [EndpointId(self.name, rank) for rank in self.facts.pools] if self.facts else []
 
-    def _has_crashed(self) -> bool:
-        return self.state is State.HUNG or monotonic() - self._engine_error_s < _EVIDENCE_S
+    def _cause(self) -> Cause:
+        return Cause.CRASHED if monotonic() - self._engine_error_s < _EVIDENCE_S else Cause.WENT_AWAY
 
-    def _find_culprit(self) -> None:
-        suspects = self.flights.in_prefill()
-        self._audience.quarantine.died(self.name, suspects, monotonic(), crashed=self._has_crashed())
+    def _find_culprit(self, cause: Cause) -> None:
+        self._audience.quarantine.died(self.name, self.flights.in_prefill(), cause, monotonic())
 
 
 def _describe(facts: ServerInfo) -> str:

@@ -1,7 +1,8 @@
 """Watches one backend: decides when to check, scrape and measure it, and opens or closes it.
 
 Only the engine's own word or a refused connection takes a backend out of service. Broken or stale
-metrics never do, and standing still does only once a one-token request has gone unanswered too.
+metrics never do. Failing requests, or standing still, does only once the gate's own request for one
+token has fared no better.
 """
 
 import asyncio
@@ -20,7 +21,7 @@ from kvgate.backends.discovery import adapter_for
 from kvgate.backends.guard import ScratchGuard, gpu_source
 from kvgate.backends.hangs import HangDetector
 from kvgate.backends.health import BackendHealth
-from kvgate.backends.prober import LONGEST_PROBE_S, Prober
+from kvgate.backends.prober import LONGEST_PROBE_S, FailingError, Prober
 from kvgate.backends.pulse import Pulse
 from kvgate.backends.scraper import Scraper
 from kvgate.backends.settings import EngineSettings
@@ -135,15 +136,16 @@ class Monitor:
             if error.is_key_refusal:
                 health.close(State.NEEDS_KEY, "it wants a key: waiting for a client's, or for its `api_key`")
             elif not (health.state is State.HUNG and isinstance(error, SlowError)):
-                health.close(State.DOWN, str(error))
+                health.close(State.DOWN, str(error), stalled=isinstance(error, SlowError | FailingError))
 
     async def _check(self) -> None:
         """Raises only for what should take a backend that is up out of service."""
         assert self.adapter is not None
         try:
+            must_prove = self._prober.must_prove  # Only after `/health`, which tells a crash from a fault.
             if monotonic() >= self._prober.health_due_s:
                 await self._prober.check_health(self.adapter)
-            if self._prober.must_prove:
+            if must_prove:
                 await self._prober.prove(self.adapter, self.engine.hang_s)
             await self.scraper.scrape(self.adapter)
             if monotonic() >= self._models_due_s:
@@ -155,7 +157,7 @@ class Monitor:
                 raise
             return
         except BackendError as error:
-            if isinstance(error, UnreachableError) or (error.status or 0) >= 500:
+            if isinstance(error, UnreachableError | FailingError) or (error.status or 0) >= 500:
                 raise
             return
         if self.scraper.saw_restart or self._must_measure:
@@ -238,7 +240,7 @@ class Monitor:
         if await self._hangs.has_hung(self.adapter, self.engine.hang_s):
             still_s = self._pulse.still_s(monotonic())
             self._prober.must_prove = True
-            self._health.close(State.HUNG, f"its work has stood still for {still_s:.0f} s")
+            self._health.close(State.HUNG, f"its work has stood still for {still_s:.0f} s", stalled=True)
             self._hung()
 
 

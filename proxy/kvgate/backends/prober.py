@@ -1,13 +1,18 @@
 """The two health checks: `/health`, and a request for one token."""
 
 import math
+from http import HTTPStatus
 from time import monotonic
 
 from kvgate.backends.adapter import Adapter
-from kvgate.backends.control import BackendError, Control, SlowError
+from kvgate.backends.control import BackendError, Control, SlowError, UnreachableError
 from kvgate.backends.health import BackendHealth
 
 LONGEST_PROBE_S = 10.0
+
+
+class FailingError(BackendError):
+    """It passes its health check, and fails a request for one token."""
 
 
 class Prober:
@@ -26,15 +31,24 @@ class Prober:
             reply = await self._control.get("/health")
         except SlowError:
             self.silent_checks += 1
+            self.health_due_s = -math.inf
+            self._health.note_silence(is_silent=True)
             raise
         self.silent_checks = 0
+        self._health.note_silence(is_silent=False)
         if reply.status >= 500:  # not every server has the route
             reply.checked()
 
     async def prove(self, adapter: Adapter, hang_s: float) -> None:
-        status = await self.try_one_token(adapter, hang_s)
-        if status >= 500:
-            raise BackendError(f"it answers requests with {status}", status)
+        """The request is the gate's own, so no client can make a healthy backend fail it."""
+        try:
+            status = await self.try_one_token(adapter, hang_s)
+        except (SlowError, UnreachableError):
+            raise
+        except BackendError as error:
+            raise FailingError(f"it breaks off requests: {error}") from None
+        if status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED:  # as from a model that cannot generate
+            raise FailingError(f"it answers requests with {status}", status)
         self.must_prove = False
 
     async def try_one_token(self, adapter: Adapter, hang_s: float) -> int:

@@ -1,5 +1,6 @@
 """Whether an engine's readings are fresh, and whether its work has stood still."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -13,6 +14,8 @@ class Pulse:
     """A chunked prefill moves the usage gauge at each step, and a decode moves the token counter."""
 
     def __init__(self, now_s: float) -> None:
+        self.stepped_s = -math.inf
+        """When a reading last showed that the engine had done some work."""
         self._readings: dict[int, tuple[EndpointMetrics, float]] = {}
         self._progress = 0
         self._moved_s = now_s
@@ -27,7 +30,7 @@ class Pulse:
             if reading != last:
                 # A queue can grow in front of an engine that does nothing.
                 if last is not None and replace(reading, waiting=last.waiting) != last:
-                    self._moved_s = now_s
+                    self.stepped_s = self._moved_s = now_s
                 since_s = now_s
                 self._readings[rank] = reading, now_s
             siblings_may_have_it = len(readings) > 1

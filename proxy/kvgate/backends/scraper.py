@@ -52,8 +52,11 @@ class Scraper:
             return
         self.saw_restart |= self.load is not None and load.restarted_since(self.load)
         self.load, self.problem = load, None
-        fresh = self._pulse.fresh(load.readings, monotonic(), gate_has_work=bool(health.flights.requests))
+        now_s = monotonic()
+        fresh = self._pulse.fresh(load.readings, now_s, gate_has_work=bool(health.flights.requests))
+        if self._pulse.stepped_s == now_s:
+            health.flights.note_step(sum(reading.running for reading in load.readings.values()))
         if fresh:
-            self.fresh_s = monotonic()
+            self.fresh_s = now_s
             if health.state is State.UP and not self.saw_restart:
                 health.observe(fresh)

@@ -2,12 +2,11 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 
 from kvgate.backends.backend import Backend, Fault
-from kvgate.backends.control import BackendError
 from kvgate.backends.fleet import Fleet
 from kvgate.server.context import RequestContext
+from kvgate.server.counting import count_on_any
 from kvgate.server.refusals import bad_gateway, no_backend, out_of_descriptors
 from kvgate.transport.errors import NotSent, OutOfSockets, Silent, UpstreamError
 from kvgate.transport.reply import Reply
@@ -83,11 +82,7 @@ class Connections:
             raise bad_gateway(error) from None
 
     async def tokenize(self, context: RequestContext, body: bytes) -> tuple[int, bytes]:
-        """Ask the least busy backend that has the request's model, and the next if it cannot be reached."""
-        for backend in _best_first(self._fleet.serving(context.model.name)):
-            with suppress(BackendError):
-                return await backend.tokenize(body, context.authorization_for(backend))
-        raise no_backend()
+        return await count_on_any(context, _best_first(self._fleet.serving(context.model.name)), body)
 
     def in_flight(self) -> int:
         return sum(len(backend.in_flight) for backend in self._fleet.backends.values())
@@ -104,4 +99,6 @@ class Connections:
 
 
 def _best_first(backends: Sequence[Backend]) -> list[Backend]:
-    return sorted(backends, key=lambda backend: (not backend.up, len(backend.in_flight)))
+    return sorted(
+        backends, key=lambda backend: (not backend.up, backend.health.is_silent, len(backend.in_flight))
+    )
