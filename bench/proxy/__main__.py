@@ -10,17 +10,20 @@ from pathlib import Path
 import click
 import uvloop
 
-from bench.proxy import alone, decisions, peers
+from bench.proxy import agents, alone, decisions, peers, queued
 from bench.proxy.figures import print_table
 from bench.proxy.servers import BenchError, Rig
 from kvgate.server.listener import raise_descriptor_limit
 
 _PARTS = {
     "peers": peers.measure,
+    "agents": agents.measure,
     "pricing": alone.pricing,
     "body": alone.huge_body,
     "decisions": decisions.measure,
     "memory": alone.memory,
+    "queued": queued.measure,
+    "idle": alone.idle,
     "startup": alone.startup,
 }
 

@@ -12,7 +12,7 @@ from time import monotonic, process_time
 from bench.proxy.backend import CONTEXT_TOKENS, MODEL, TOKENIZER
 from bench.proxy.figures import Target
 from bench.proxy.servers import BenchError, Rig, Server
-from bench.proxy.traffic import CHAT, Tally, chat, in_parallel, post, settle_counting
+from bench.proxy.traffic import CHAT, Tally, calls_to, chat, in_parallel, post, settle_counting
 from kvgate.routes.table import find_route
 from kvgate.tokenize.estimator import Estimator, Model
 from kvgate.tokenize.settings import PricingSettings
@@ -20,6 +20,7 @@ from kvgate.transport.reply import Reply
 
 _HUGE_BYTES = 30_000_000
 _OPEN_STREAMS = 5000
+_IDLE_S = 10
 _SENT_NS = re.compile(rb'"created":(\d+)')
 
 
@@ -81,6 +82,18 @@ async def memory(rig: Rig, rounds: int) -> list[Target]:
         return [
             Target(f"Resident memory with {_OPEN_STREAMS:,} streams", gate.resident_bytes() / 1e6, 300, "MB")
         ]
+
+
+async def idle(rig: Rig, rounds: int) -> list[Target]:
+    async with rig.backend(1) as backend, rig.gate(backend) as gate:
+        await settle_counting(gate, backend)
+        before, before_cpu_s = await calls_to(backend, "/metrics"), gate.cpu_s()
+        await asyncio.sleep(_IDLE_S)
+        scrapes, cpu_s = await calls_to(backend, "/metrics") - before, gate.cpu_s() - before_cpu_s
+    return [
+        Target("Scrapes of an idle backend", scrapes / _IDLE_S, 1.2, "a second"),
+        Target("CPU of an idle gate", cpu_s / _IDLE_S * 100, 1, "% of a core"),
+    ]
 
 
 async def startup(rig: Rig, rounds: int) -> list[Target]:

@@ -8,6 +8,7 @@ import asyncio
 import json
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 from time import monotonic_ns
 from typing import Any, cast
@@ -20,10 +21,10 @@ from tokenizers import Tokenizer
 
 MODEL = "bench"
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CONTEXT_TOKENS = 131_072
+CONTEXT_TOKENS = 2_000_000
 
 _BLOCKS, _BLOCK_TOKENS = 1_000_000, 64
-_MAX_READ_BYTES = 1 << 20
+_MAX_READ_BYTES = 5 << 20
 _STREAMED = re.compile(rb'"stream": ?true')
 _MAX_TOKENS = re.compile(rb'"max_tokens": ?(\d+)')
 _STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -49,7 +50,7 @@ class Engine:
     def __init__(self) -> None:
         self.answers: set[Exchange] = set()
         self.generated_tokens = 0
-        self._tokenize_calls = 0
+        self._calls: Counter[str] = Counter()
         self._tokenizer: Any = Tokenizer.from_file(_fetched("tokenizer.json"))
         if hasattr(self._tokenizer, "compile"):
             self._tokenizer = self._tokenizer.compile()
@@ -64,18 +65,18 @@ class Engine:
                 answer.add_token(event)
 
     def control(self, path: bytes, body: bytes) -> bytes:
+        self._calls[path.decode()] += 1
         card = {"id": MODEL, "owned_by": "vllm", "root": TOKENIZER, "max_model_len": CONTEXT_TOKENS}
         if path == b"/metrics":
             return self._metrics().encode()
         if path == b"/tokenize":
-            self._tokenize_calls += 1
             query = json.loads(body)
             text = query.get("prompt") or self._template.render(query, add_generation_prompt=True)
             ids = self._tokenizer.encode(text, add_special_tokens=False).ids
             return json.dumps({"count": len(ids), "tokens": ids, "max_model_len": CONTEXT_TOKENS}).encode()
         if path == b"/v1/models":
             return json.dumps({"object": "list", "data": [card]}).encode()
-        return json.dumps({"version": "0.35.0", "tokenize_calls": self._tokenize_calls}).encode()
+        return json.dumps({"version": "0.35.0", "calls": self._calls}).encode()
 
     def _metrics(self) -> str:
         held_blocks = sum(answer.held_tokens // _BLOCK_TOKENS + 1 for answer in self.answers)

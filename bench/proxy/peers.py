@@ -12,7 +12,7 @@ from bench.proxy.traffic import Tally, ask, chat, in_parallel, settle_counting, 
 
 _STEP_S = 0.025
 _STREAMS, _ANSWER_TOKENS = 200, 200
-_SMALL_BYTES, _SMALL_REQUESTS, _SMALL_WIDTH = 1000, 3000, 16
+_SMALL_BYTES, _SMALL_REQUESTS, _SMALL_WIDTH = 1000, 3000, 32
 _LARGE_BYTES, _LARGE_REQUESTS = 128_000, 60
 _LATENCY_REQUESTS = 1000
 
@@ -52,7 +52,7 @@ async def measure(rig: Rig, rounds: int) -> list[Target]:
             "Streamed answer",
             "Events a read",
             "1 KB, alone",
-            "1 KB, 16 at once",
+            f"1 KB, {_SMALL_WIDTH} at once",
             "128 KB",
             "Added latency",
         ],
@@ -65,7 +65,7 @@ async def measure(rig: Rig, rounds: int) -> list[Target]:
     return [
         Target("CPU for a streamed answer, against vllm-router", answer, 1, "x"),
         Target("CPU for a 1 KB request alone, against vllm-router", alone, 3, "x"),
-        Target("The same with 16 at once", small, 3, "x"),
+        Target(f"The same with {_SMALL_WIDTH} at once", small, 3, "x"),
         Target("Added median latency", costs["kvgate"].added_s * 1e3, 1, "ms"),
     ]
 

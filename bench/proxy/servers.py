@@ -57,6 +57,10 @@ class Server:
     def resident_bytes(self) -> int:
         return sum(process.memory_info().rss for process in self._family())
 
+    def peak_resident_bytes(self) -> int:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
     def _family(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
 
@@ -72,9 +76,19 @@ class Rig:
         module = [sys.executable, "-m", "bench.proxy.backend"]
         return self._start("no proxy", lambda port: [*module, port, str(step_s)])
 
-    def gate(self, backend: Server) -> Starting:
+    def gate(self, backend: Server, *flags: str) -> Starting:
         """With every default: the forecast policy, metrics, and the request log, which goes to a file."""
-        serve = [sys.executable, "-m", "kvgate", "serve", "--backend", backend.url, "--admin-port", "0"]
+        serve = [
+            sys.executable,
+            "-m",
+            "kvgate",
+            "serve",
+            "--backend",
+            backend.url,
+            "--admin-port",
+            "0",
+            *flags,
+        ]
         return self._start("kvgate", lambda port: [*serve, "--port", port], "/ready")
 
     def aiohttp(self, backend: Server) -> Starting:
@@ -96,14 +110,14 @@ class Rig:
         """At its cheapest: round robin, and no line logged for a request."""
         command = [str(_installed_router()), "--worker-urls", backend.url, "--policy", "round_robin"]
         command += ["--log-level", "warning", "--worker-startup-check-interval", "1", "--host", "127.0.0.1"]
-        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", _free_port()]
+        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
         return self._start("vllm-router", lambda port: [*command, "--port", port])
 
     @asynccontextmanager
     async def _start(
         self, name: str, command: Callable[[str], list[str]], ready_path: str = "/health"
     ) -> AsyncIterator[Server]:
-        port, started_s, errors = _free_port(), time.monotonic(), self.folder / f"{name}.err"
+        port, started_s, errors = free_port(), time.monotonic(), self.folder / f"{name}.err"
         url = f"http://127.0.0.1:{port}"
         environ = {key: value for key, value in os.environ.items() if not key.startswith("KVGATE_")}
         with (self.folder / f"{name}.out").open("wb") as out, errors.open("wb") as err:
@@ -131,7 +145,7 @@ async def _answers(client: Upstream, path: str) -> bool:
         return False
 
 
-def _free_port() -> str:
+def free_port() -> str:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return str(probe.getsockname()[1])

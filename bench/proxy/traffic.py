@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import json
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 from random import Random
@@ -21,11 +21,17 @@ _TEXT = " ".join(topics.values()).encode("ascii", "ignore").decode()
 _serial, _rng = itertools.count(), Random(0)
 
 
+def text(size_bytes: int) -> str:
+    """Each opens differently, so that no cache of prefixes can help."""
+    start = _rng.randrange(max(len(_TEXT) - size_bytes, 1))
+    return f"{next(_serial)} {(_TEXT * (size_bytes // len(_TEXT) + 1))[start : start + size_bytes]}"
+
+
 def chat(prompt_bytes: int, max_tokens: int, *, stream: bool = False) -> bytes:
-    """Each prompt opens differently, so that no cache of prefixes can help."""
-    start = _rng.randrange(max(len(_TEXT) - prompt_bytes, 1))
-    text = (_TEXT * (prompt_bytes // len(_TEXT) + 1))[start : start + prompt_bytes]
-    messages = [{"role": "user", "content": f"{next(_serial)} {text}"}]
+    return conversation([{"role": "user", "content": text(prompt_bytes)}], max_tokens, stream=stream)
+
+
+def conversation(messages: Sequence[object], max_tokens: int, *, stream: bool = False) -> bytes:
     return json.dumps(
         {"model": MODEL, "max_tokens": max_tokens, "stream": stream, "messages": messages}
     ).encode()
@@ -76,15 +82,21 @@ async def in_parallel(
     await asyncio.gather(*(work() for _ in range(width)))
 
 
-async def settle_counting(gate: Server, backend: Server) -> None:
+async def calls_to(backend: Server, path: str) -> int:
+    with await backend.client.send("GET", "/version", {}) as reply:
+        return int(json.loads(await reply.read())["calls"].get(path, 0))
+
+
+async def settle_counting(
+    gate: Server, backend: Server, body: Callable[[], bytes] = lambda: chat(1000, 1)
+) -> None:
     """Wait until the gate has loaded its tokenizer and trusts it, as it would in service."""
     calls = None
     for _ in range(300):
         for _ in range(5):
-            await ask(gate, chat(1000, 1))
+            await ask(gate, body())
             await asyncio.sleep(0.03)  # The count goes on behind the reply.
-        with await backend.client.send("GET", "/version", {}) as reply:
-            before, calls = calls, json.loads(await reply.read())["tokenize_calls"]
+        before, calls = calls, await calls_to(backend, "/tokenize")
         if calls and calls == before:
             return
     raise BenchError("the gate never came to count with its own tokenizer")
