@@ -185,3 +185,15 @@ def test_an_address_takes_the_place_of_the_host_alone(url, address, base_url):
 def test_a_bad_name_is_refused(url):
     with pytest.raises(ValueError, match="must look like"):
         BackendSettings(url)
+
+
+async def test_a_model_scaled_to_nothing_is_unavailable_and_not_unknown(resolver, twins, start_engine):
+    engine, _, url = twins
+    other = await start_engine(model="other")
+    resolver.answer = [engine.host]
+    async with running_gate(url, other) as gate:
+        await until_up(gate, engine, other)
+        await resolver.gives(socket.EAI_NONAME)
+        await eventually(lambda: len(gate.fleet.backends) == 1)
+        asked = [await send(gate, body=completion(model=name)) for name in ("simulated", "other", "typo")]
+    assert [answer.status for answer in asked] == [503, 200, 404]
