@@ -3,12 +3,13 @@
 import asyncio
 import os
 import re
-import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import aiohttp
+import yaml
 
 from kvgate_loadtest.live.client import AnswerLength, Endpoint
 from kvgate_loadtest.live.prompts import Prompts
@@ -20,6 +21,11 @@ from tests.support.vllm import free_port
 ROOT = Path(__file__).parents[2]
 CONFIG = ROOT / "config"
 SERVICE_LEVELS = CONFIG / "examples" / "service-levels.yaml"
+TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvgate" / "system"
+"""Where `.ci/install-system-packages` puts what Debian lacks."""
+SEARCH_PATH = os.pathsep.join(
+    [f"{TOOLS}/routers/bin", f"{TOOLS}/kubernetes/bin", os.environ["PATH"], "/usr/sbin"]
+)
 _PATIENCE_S = 60
 
 
@@ -28,7 +34,7 @@ class Program:
 
     def __init__(self, command, url, ready_path, env=None):
         self.command, self.url, self.ready_url = [str(word) for word in command], url, url + ready_path
-        self.env = os.environ | {"HF_HUB_OFFLINE": "1"} | (env or {})
+        self.env = os.environ | {"HF_HUB_OFFLINE": "1", "PATH": SEARCH_PATH} | (env or {})
 
     async def start(self):
         self.process = await asyncio.create_subprocess_exec(
@@ -93,15 +99,45 @@ def balancer(gate_urls, folder, retry_window=None):
     last = (CONFIG / "balancer" / "gates.conf").read_text().splitlines()[-1]
     servers = [last.replace(last.split()[1], url.removeprefix("http://")) for url in gate_urls]
     (folder / "gates.conf").write_text("\n".join(servers))
-    nginx = shutil.which("nginx") or "/usr/sbin/nginx"
-    return Program([nginx, "-e", "stderr", "-p", folder, "-c", "nginx.conf"], f"http://{address}", "/health")
+    return Program(
+        ["nginx", "-e", "stderr", "-p", folder, "-c", "nginx.conf"], f"http://{address}", "/health"
+    )
+
+
+def envoy(layout, gate_urls, folder):
+    """A shipped Envoy configuration, with its addresses changed. A pair's active gate comes first."""
+    config, port = yaml.safe_load((CONFIG / "balancer" / "envoy" / f"{layout}.yaml").read_text()), free_port()
+    (listener,), cluster = config["static_resources"]["listeners"], config["static_resources"]["clusters"][0]
+    listener["address"] = _on_loopback(port)
+    hosts = [{"endpoint": {"address": _on_loopback(urlsplit(url).port)}} for url in gate_urls]
+    groups = cluster["load_assignment"]["endpoints"]  # other clusters refer to this same list
+    for index, group in enumerate(groups):
+        group["lb_endpoints"] = hosts[index :: len(groups)]
+    (path := folder / "envoy.yaml").write_text(yaml.safe_dump(config))
+    flags = ["--concurrency", 1, "--disable-hot-restart", "--log-level", "warn"]
+    return Program(["envoy", "--config-path", path, *flags], f"http://127.0.0.1:{port}", "/health")
+
+
+def _on_loopback(port):
+    return {"socket_address": {"address": "127.0.0.1", "port_value": port}}
+
+
+def vllm_router(worker_urls, *more_flags):
+    port = free_port()
+    script = CONFIG / "balancer" / "vllm-router" / "start"
+    flags = ["--port", port, "--prometheus-port", free_port(), "--worker-urls", *worker_urls, *more_flags]
+    return Program([script, *flags], f"http://127.0.0.1:{port}", "/readiness")
 
 
 async def offer(calls, url, slo=Slo()):  # noqa: B008 (frozen)
     """Play calls at a simulated engine's URL, or at whatever stands in front of one."""
     run = Run(url, slo)
-    await play(calls, run, Endpoint(url, "simulated", answer_length=AnswerLength.STOP_AFTER), Prompts())
+    await play(calls, run, simulated_at(url, sends_session_ids=True), Prompts())
     return run
+
+
+def simulated_at(url, **options):
+    return Endpoint(url, "simulated", answer_length=AnswerLength.STOP_AFTER, **options)
 
 
 async def until(check):
