@@ -123,6 +123,9 @@ class Fleet:
         """Ask before queueing and again before sending: a retry may queue before a death is noticed."""
         return self._quarantine.refusal(Attempt.of(request.model, fingerprint, request.cost), monotonic())
 
+    def clear_quarantine(self) -> None:
+        self._quarantine.clear()
+
     def quarantined(self) -> int:
         return len(self._quarantine.culprits(monotonic()))
 
