@@ -58,6 +58,8 @@ def _tenant_share(candidate: Candidate, ahead: Ahead) -> Wait | None:
     tenant, endpoint = candidate.request.tenant, candidate.endpoint
     if tenant.pool_share >= 1:
         return None
+    if any(each.wait is Wait.SHARE and each.request.tenant.name == tenant.name for each in ahead):
+        return Wait.SHARE  # or its small requests would starve its big ones
     held = sum(
         allocation.blocks(endpoint.clock.generated(request))
         for request, allocation in endpoint.kv_cache.allocations.items()
@@ -94,7 +96,7 @@ def _engine_queue(candidate: Candidate, ahead: Ahead) -> Wait | None:
 
 def _decode_time(candidate: Candidate, ahead: Ahead) -> Wait | None:
     """Each sequence slows every step, and no pacing could save a batch that decodes too slowly."""
-    if (tpot_s := candidate.request.slo.tpot_s) is None:
+    if (tpot_s := candidate.endpoint.protected.tpot_s) is None:
         return None
     endpoint, own_tokens = candidate.endpoint, candidate.allocation.context_tokens
     all_tokens = own_tokens + endpoint.clock.context_tokens + endpoint.prefills.context_tokens
@@ -152,7 +154,9 @@ def _capacity(candidate: Candidate) -> float:
     if endpoint.settings.policy is Policy.STRICT and endpoint.hybrid_cost:
         fill = tuning.STRICT_HYBRID_FILL
     has_foreground = candidate.now_s - endpoint.last_foreground_s < tuning.FOREGROUND_S
-    if candidate.request.priority is Priority.BATCH and has_foreground:
+    # The first may take more, or one that needs more would never start.
+    batch_runs = (request.priority is Priority.BATCH for request in endpoint.kv_cache.allocations)
+    if candidate.request.priority is Priority.BATCH and has_foreground and any(batch_runs):
         fill = tuning.BATCH_FILL
     return fill * endpoint.config.blocks
 

@@ -21,6 +21,22 @@ class Reason(StrEnum):
     QUARANTINED = "suspected_of_crash"
     NO_BACKEND = "no_backend"
     SHUTTING_DOWN = "shutting_down"
+    MODEL_GONE = "model_not_found"
+    CONCURRENCY_LIMIT = "concurrency_limit"
+    REQUEST_RATE_LIMIT = "request_rate_limit"
+    TOKEN_RATE_LIMIT = "token_rate_limit"
+
+
+class Congestion(NamedTuple):
+    """What a refused request was up against. It is for the operator's log, as it tells of others' load."""
+
+    predicted_wait_s: float
+    queued_ahead: int
+    """In its class and those above."""
+    running: int
+    """On the endpoint with the soonest room, as are the next two."""
+    prefill_backlog_s: float
+    pool_usage: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +47,7 @@ class Refusal:
     figures: Mapping[str, float] = field(default_factory=dict)
     retry_after_s: float | None = None
     """None when the same request can never succeed."""
+    congestion: Congestion | None = None
 
 
 class Start(NamedTuple):

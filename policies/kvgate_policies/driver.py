@@ -1,11 +1,12 @@
 """Runs the scheduler for the proxy and the simulator alike.
 
 Every event is followed by a pass, each decision goes at once to whoever submitted its request, and
-one timer covers the waits that no event will end. The caller supplies the clock and does the sending.
+one timer covers the waits that no event will end. While there is a queue a pass is dear, so the events of
+one turn of the loop share one. The caller supplies the clock and does the sending.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 
 from kvgate_policies.cost import Cost
@@ -31,11 +32,16 @@ class Driver:
         """Who carries out each unfinished request's decisions. None may call the driver back at once."""
         self._now, self._call_later = now, call_later
         self._timer_due_s = math.inf
+        self._is_pass_due = False
 
     def submit(self, request: Request, sender: Callable[[Decision], None]) -> None:
         self.senders[request] = sender
+        is_alone = not self.scheduler.has_queue
         self.scheduler.submit(request, self._now())
-        self.schedule()
+        if is_alone:
+            self._run_pass()
+        else:
+            self.schedule()
 
     def update_cost(self, request: Request, cost: Cost) -> None:
         self.scheduler.update_cost(request, cost, self._now())
@@ -67,8 +73,19 @@ class Driver:
     def refuse_unsent(self, *, even_committed: bool = False) -> None:
         self._deliver(self.scheduler.refuse_unsent(self._now(), even_committed=even_committed))
 
+    def refuse_other_models(self, served: Container[str]) -> None:
+        self._deliver(self.scheduler.refuse_other_models(served, self._now()))
+
     def schedule(self) -> None:
         """Call it after telling the scheduler anything directly, such as a scrape."""
+        if not self.scheduler.has_queue:
+            self._run_pass()
+        elif not self._is_pass_due:
+            self._is_pass_due = True
+            self._call_later(0, self._run_pass)
+
+    def _run_pass(self) -> None:
+        self._is_pass_due = False
         now_s = self._now()
         self._deliver(self.scheduler.schedule(now_s))
         # A timer that is too early is left alone: a needless pass is cheaper than re-arming each time.
@@ -79,7 +96,7 @@ class Driver:
     def _wake(self, due_s: float) -> None:
         if due_s == self._timer_due_s:
             self._timer_due_s = math.inf
-            self.schedule()
+            self._run_pass()
 
     def _deliver(self, decisions: list[Decision]) -> None:
         for decision in decisions:

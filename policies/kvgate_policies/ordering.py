@@ -6,6 +6,7 @@ the request takes. So cheap requests go first, and none is passed for longer tha
 """
 
 import math
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from kvgate_policies import tuning
@@ -34,8 +35,8 @@ def estimate(
 ) -> Estimate:
     """By the endpoint that has most of its prompt cached. `mean_tokens` is the size of a usual request."""
     if not endpoints:
-        return Estimate(expires_s=timeout_at_s(request, limits))
-    endpoint = min(endpoints, key=lambda endpoint: endpoint.prefill_s(request))
+        return Estimate(expires_s=min(_failover_at_s(request), timeout_at_s(request, limits)))
+    endpoint, cached_tokens = _best_cached(request, endpoints)
     allocation, prefill_s = endpoint.allocation_for(request), endpoint.prefill_s(request)
 
     output = request.output_lengths.curve.mean(allocation.min_tokens, allocation.max_tokens)
@@ -45,7 +46,7 @@ def estimate(
     tokens = allocation.prompt_tokens + output * allocation.sequences
 
     sure_tokens = _sure_tokens(request, endpoint) if request.slo.tpot_s else 0.0
-    may_be_late = is_under_way or request.committed or request.priority is Priority.BATCH
+    may_be_late = is_under_way or request.committed
     deadline_s = math.inf if may_be_late else _deadline_s(request, endpoint, sure_tokens)
     last_start_s = deadline_s - prefill_s * endpoint.latency.can_predict(allocation.prompt_tokens)
     rank = request.queued_s + tuning.AGING_COSTS * engine_s
@@ -57,10 +58,11 @@ def estimate(
         tokens,
         engine_s,
         sure_tokens,
-        is_big=share > tuning.BIG_POOL_SHARE and request.priority is not Priority.BATCH,
+        is_big=share > tuning.BIG_POOL_SHARE,
         rank=rank,
         deadline_s=deadline_s,
         expires_s=min(last_start_s, timeout_at_s(request, limits)),
+        cached_on=endpoint.id if cached_tokens else None,
     )
 
 
@@ -71,6 +73,20 @@ def timeout_at_s(request: Request, limits: QueueLimits) -> float:
     if request.client_timeout_s is None or request.committed:
         return limit_s
     return min(limit_s, request.arrived_s + tuning.CLIENT_TIMEOUT_SHARE * request.client_timeout_s)
+
+
+def _best_cached(request: Request, endpoints: list[Endpoint]) -> tuple[Endpoint, int]:
+    """Of equals the quickest, so that no slower one makes it seem late."""
+    quickest_first = sorted(endpoints, key=attrgetter("latency.token_s"))
+    if not (request.cost.prompts and request.cost.prompts[0].block_hashes):
+        return quickest_first[0], 0
+    return max(((each, each.cached_tokens(request)) for each in quickest_first), key=itemgetter(1))
+
+
+def _failover_at_s(request: Request) -> float:
+    """In an outage even a session's turn is refused within its deadline, so that it can go elsewhere."""
+    allowed_s = math.inf if request.committed else request.slo.first_token_s(request.cost.prompt_tokens)
+    return request.arrived_s + tuning.CLIENT_TIMEOUT_SHARE * allowed_s
 
 
 def _sure_tokens(request: Request, endpoint: Endpoint) -> float:

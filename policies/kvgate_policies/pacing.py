@@ -1,20 +1,22 @@
 """How much prefill an engine can take now, and in what chunks.
 
 Prefill and decode share every step, so each second of prefill delays every running output by a second.
-All sizes here are times, turned into tokens by the engine's learned speed.
+All sizes here are times, turned into tokens by the engine's learned speed. They follow the
+tightest levels that the endpoint protects, and not the request's own, which may be far more patient.
 """
 
 import math
 
 from kvgate_policies import tuning
 from kvgate_policies.candidate import Candidate
+from kvgate_policies.endpoint.state import Endpoint
 from kvgate_policies.request import Priority, Request
 
 
-def chunk_s(candidate: Candidate) -> float:
+def chunk_s(endpoint: Endpoint) -> float:
     """The longest that one prefill may hold everyone else up."""
-    slo, latency = candidate.request.slo, candidate.endpoint.latency
-    bound_s = tuning.CHUNK_SHARE * min(slo.ttft_s or math.inf, slo.stall_s or math.inf)
+    protected, latency = endpoint.protected, endpoint.latency
+    bound_s = tuning.CHUNK_SHARE * min(protected.ttft_s or math.inf, protected.stall_s or math.inf)
     if bound_s == math.inf:
         bound_s = tuning.CHUNK_STEPS * latency.bare_step_s
     return max(bound_s, tuning.MIN_CHUNK_LEADS * latency.lead_s)
@@ -22,8 +24,8 @@ def chunk_s(candidate: Candidate) -> float:
 
 def time_to_first_token_s(candidate: Candidate) -> float:
     """From its turn, with the gaps between chunks that others need."""
-    endpoint, prefill_s, tpot_s = candidate.endpoint, candidate.prefill_s, candidate.request.slo.tpot_s
-    gaps_s = int(prefill_s / chunk_s(candidate)) * endpoint.latency.lead_s
+    endpoint, prefill_s, tpot_s = candidate.endpoint, candidate.prefill_s, candidate.endpoint.protected.tpot_s
+    gaps_s = int(prefill_s / chunk_s(candidate.endpoint)) * endpoint.latency.lead_s
     if tpot_s and gaps_s and endpoint.clock.sequences:
         gaps_s = max(gaps_s, prefill_s * min(endpoint.step_s / tpot_s, 1.0))
     return endpoint.latency.lead_s + prefill_s + gaps_s
@@ -36,24 +38,25 @@ def last_start_s(candidate: Candidate) -> float:
         candidate.allocation.prompt_tokens
     ):
         return deadline_s
-    return deadline_s - time_to_first_token_s(candidate) - tuning.DEADLINE_MARGIN_CHUNKS * chunk_s(candidate)
+    return (
+        deadline_s
+        - time_to_first_token_s(candidate)
+        - tuning.DEADLINE_MARGIN_CHUNKS * chunk_s(candidate.endpoint)
+    )
 
 
 def delay_s(candidate: Candidate) -> float:
     """How long its prefill, or its next chunk, must wait before it is sent; zero if it can go now."""
-    request, endpoint, now_s = candidate.request, candidate.endpoint, candidate.now_s
-    if request.slo.ttft_s is not None and not endpoint.latency.is_trusted:
-        probe_s = endpoint.prefills.awaited_since_s + chunk_s(candidate) - now_s
+    endpoint, now_s = candidate.endpoint, candidate.now_s
+    if endpoint.protected.ttft_s is not None and not endpoint.latency.is_trusted:
+        probe_s = endpoint.prefills.awaited_since_s + chunk_s(candidate.endpoint) - now_s
         if probe_s > 0:
             return probe_s  # until the speed is known, prefills go one at a time and each measures it
     backlog_s = endpoint.prefills.backlog_s(now_s)
     if (excess_s := backlog_s - _allowed_backlog_s(candidate)) > 0:
         return excess_s
-    burst_s, tpot_s, step_s = (
-        min(candidate.prefill_s, chunk_s(candidate)),
-        request.slo.tpot_s,
-        endpoint.step_s,
-    )
+    burst_s = min(candidate.prefill_s, chunk_s(endpoint))
+    tpot_s, step_s = endpoint.protected.tpot_s, endpoint.step_s
     if tpot_s is None or burst_s <= step_s or tpot_s <= endpoint.latency.bare_step_s:
         return 0.0
     shortfall_s = backlog_s + burst_s - _decode_slack_s(candidate)
@@ -66,23 +69,28 @@ def next_chunk_end(candidate: Candidate) -> int | None:
         return None
     request, endpoint, prefill_s = candidate.request, candidate.endpoint, candidate.prefill_s
     start, block_tokens = endpoint.cached_tokens(request), endpoint.config.block_tokens
-    even_s = prefill_s / math.ceil(prefill_s / chunk_s(candidate))
-    end = start + max(endpoint.latency.tokens_within(start, even_s), block_tokens)
+    even_s = prefill_s / math.ceil(prefill_s / chunk_s(candidate.endpoint))
+    tokens = endpoint.latency.tokens_within(start, even_s)
+    if _is_unmeasured(candidate):
+        tokens = tuning.TELLING_TOKENS + block_tokens
+    end = start + max(tokens, block_tokens)
     cut = end // block_tokens * block_tokens + 1  # hits are whole blocks short of a prompt's end
     return cut if cut < candidate.allocation.longest_prompt_tokens else None
 
 
 def may_overtake_chunked(candidate: Candidate) -> bool:
-    """Whether it may go between the chunks of longer prompts: if it outranks them and makes none late."""
+    """Whether it may go between the chunks of longer prompts: by its class, or if it makes none late."""
     request, endpoint, now_s = candidate.request, candidate.endpoint, candidate.now_s
     ready_s = now_s + endpoint.prefills.backlog_s(now_s) + time_to_first_token_s(candidate)
     for other in sorted(endpoint.chunking, key=chunk_order):
         chunked = Candidate.of(other, endpoint, now_s)
         ready_s += time_to_first_token_s(chunked)
-        if (
-            chunk_order(other) < chunk_order(request)
-            or ready_s > other.estimate.deadline_s - chunk_s(chunked) / 2
-        ):
+        is_starved = now_s - chunked.allocation.chunk_sent_s > tuning.STARVATION_S
+        if is_starved or chunk_order(other) < chunk_order(request):
+            return False
+        if request.priority < other.priority:
+            continue
+        if ready_s > other.estimate.deadline_s - chunk_s(endpoint) / 2:
             return False
         if candidate.prefill_s > chunked.prefill_s and _wants_chunks(candidate):
             return False
@@ -100,30 +108,45 @@ def _wants_chunks(candidate: Candidate) -> bool:
         return False
     has_company = len(endpoint.kv_cache.allocations) > 1
     more_may_come = has_company or now_s - endpoint.prefills.last_sent_s < candidate.prefill_s
+    others_gain = endpoint.clock.has_streams or (more_may_come and endpoint.protected.ttft_s is not None)
+    is_long = endpoint.latency.is_trusted and candidate.prefill_s > chunk_s(endpoint)
     return (
-        (endpoint.clock.has_streams or (more_may_come and request.slo.ttft_s is not None))
-        and candidate.prefill_s > chunk_s(candidate)
-        and endpoint.latency.is_trusted
-        and endpoint.chunk_audit.allows(now_s)
+        _is_unmeasured(candidate) or (is_long and (others_gain or _is_patient(candidate)))
+    ) and endpoint.chunk_audit.allows(now_s)
+
+
+def _is_patient(candidate: Candidate) -> bool:
+    """Whether others that may come at any moment have a tighter deadline than its own."""
+    return (candidate.endpoint.protected.ttft_s or math.inf) < (candidate.request.slo.ttft_s or math.inf)
+
+
+def _is_unmeasured(candidate: Candidate) -> bool:
+    """Whether a patient prompt might take any time at all. Small chunks of it will tell."""
+    request, endpoint = candidate.request, candidate.endpoint
+    tokens = int(endpoint.prefill_left(request).tokens)
+    return (
+        _is_patient(candidate)
+        and tokens > 2 * tuning.TELLING_TOKENS
+        and not endpoint.latency.can_predict(tokens)
     )
 
 
 def _allowed_backlog_s(candidate: Candidate) -> float:
     """Little waits inside the engine, so that the order stays the gate's to decide."""
     endpoint = candidate.endpoint
-    if candidate.request.slo.ttft_s is None and not endpoint.clock.has_streams:
-        return tuning.LOOSE_CHUNKS * chunk_s(candidate)
-    lookahead_s = min(tuning.LOOKAHEAD_LEADS * endpoint.latency.lead_s, chunk_s(candidate) / 2)
-    return max(lookahead_s, tuning.BATCHED_SHARE * chunk_s(candidate) - candidate.prefill_s)
+    if endpoint.protected.ttft_s is None and not endpoint.clock.has_streams:
+        return tuning.LOOSE_CHUNKS * chunk_s(candidate.endpoint)
+    lookahead_s = min(tuning.LOOKAHEAD_LEADS * endpoint.latency.lead_s, chunk_s(candidate.endpoint) / 2)
+    return max(lookahead_s, tuning.BATCHED_SHARE * chunk_s(candidate.endpoint) - candidate.prefill_s)
 
 
 def _decode_slack_s(candidate: Candidate) -> float:
     """How much more delay the output closest to missing its `tpot_s` can bear."""
-    endpoint, two_chunks_s = candidate.endpoint, 2 * chunk_s(candidate)
+    endpoint, two_chunks_s = candidate.endpoint, 2 * chunk_s(candidate.endpoint)
     steps, step_s, least_s = endpoint.clock.steps, endpoint.step_s, math.inf
     for request, decode in endpoint.clock.decoding.items():
         slo = request.slo
-        if slo.tpot_s is None or request.priority is Priority.BATCH:
+        if slo.tpot_s is None:
             continue
         began_s = decode.began_s
         if not request.streamed and slo.ttft_s is not None:

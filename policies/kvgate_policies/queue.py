@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from itertools import islice, takewhile
 from operator import attrgetter
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from cachetools import LRUCache
 from sortedcontainers import SortedKeyList, SortedList
@@ -26,6 +26,11 @@ _Position: TypeAlias = tuple[Priority, int, float, str]
 _Sorted: TypeAlias = "SortedKeyList[Request, tuple[float, int]]"
 
 
+class Backlog(NamedTuple):
+    requests: int = 0
+    engine_s: float = 0.0
+
+
 def _by_rank(request: Request) -> tuple[float, int]:
     return math.inf if request.status is HELD else request.estimate.rank, request.serial
 
@@ -33,8 +38,6 @@ def _by_rank(request: Request) -> tuple[float, int]:
 class ModelQueue:
     def __init__(self) -> None:
         self.body_bytes = 0
-        self.engine_s = 0.0
-        """The work of those that are not held."""
         self.mean_tokens = 0.0
         """Of the requests admitted of late."""
         self._lanes: dict[_Lane, _Sorted] = {}
@@ -46,7 +49,9 @@ class ModelQueue:
         """In rounds of weighted tokens."""
         self._round = dict.fromkeys(Priority, 0)
         """Of the least served lane that waits."""
+        self._waiting = dict.fromkeys(Priority, Backlog())
         self._admitted = 0
+        self._last_admitted_s = dict.fromkeys(Priority, -math.inf)
         self._last_aged_s = -math.inf
 
     def __len__(self) -> int:
@@ -60,6 +65,11 @@ class ModelQueue:
     def has_waiting(self) -> bool:
         """Whether any is not held."""
         return bool(self._lane_order)
+
+    def ahead_of(self, priority: Priority) -> Backlog:
+        """What waits in this class and those above it, and is not held."""
+        classes = [each for other, each in self._waiting.items() if other <= priority]
+        return Backlog(sum(each.requests for each in classes), sum(each.engine_s for each in classes))
 
     def add(self, request: Request) -> None:
         lane = request.priority, request.tenant.name
@@ -84,8 +94,9 @@ class ModelQueue:
         """Take it out, and charge its tenant what it is expected to use."""
         if request is self._aged(now_s):
             self._last_aged_s = now_s
-        least_served = self._lane_order[self._lane_order.bisect_left((request.priority, 0, -math.inf, ""))]
-        self._round[request.priority] = max(self._round[request.priority], least_served[1])
+        self._last_admitted_s[request.priority] = now_s
+        _, least_served, _, _ = next(self._lanes_from(request.priority))
+        self._round[request.priority] = max(self._round[request.priority], least_served)
         self._admitted = min(self._admitted + 1, tuning.MEMORY_REQUESTS)
         self.mean_tokens += (request.estimate.tokens - self.mean_tokens) / self._admitted
         self.remove(request)
@@ -100,13 +111,16 @@ class ModelQueue:
 
     def front(self, size: int, now_s: float) -> Iterator[tuple[SortKey, Request]]:
         """About `size` of the first, taken evenly from the first lanes so that none hides the rest."""
-        if aged := self._aged(now_s):
-            yield SortKey(aged.priority, False, 0, aged.estimate.rank, aged.serial), aged
+        aged = self._aged(now_s)
+        overdue = {aged: aged.priority} if aged else {}
+        overdue |= dict.fromkeys(self._starved(aged, now_s), Priority.INTERACTIVE)
+        for request, priority in overdue.items():
+            yield SortKey(priority, False, 0, request.estimate.rank, request.serial), request
         depth = max(size // (len(self._lane_order) or 1), 1)
         for priority, served, _, tenant in islice(self._lane_order, size):
             rounds_ahead = served - self._round[priority]
             for request in islice(self._lanes[priority, tenant], depth):
-                if request.status is WAITING and request is not aged:
+                if request.status is WAITING and request not in overdue:
                     yield (
                         SortKey(priority, True, rounds_ahead, request.estimate.rank, request.serial),
                         request,
@@ -131,6 +145,7 @@ class ModelQueue:
         assert set(in_lanes) == set(self) >= set(self._big)
         assert all(request.is_queued for request in self)
         assert self.body_bytes == sum(request.body_bytes for request in self)
+        assert self.ahead_of(Priority.BATCH).requests == sum(request.status is WAITING for request in self)
         assert sorted(self._positions.values()) == list(self._lane_order)
 
     def _aged(self, now_s: float) -> Request | None:
@@ -140,10 +155,28 @@ class ModelQueue:
         waited_s = now_s - max(oldest.queued_s, self._last_aged_s)
         return oldest if waited_s >= tuning.AGING_COSTS * oldest.estimate.engine_s else None
 
+    def _starved(self, aged: Request | None, now_s: float) -> Iterator[Request]:
+        """The first request of each lower class that has waited long without starting any."""
+        for priority in (Priority.STANDARD, Priority.BATCH):
+            if (
+                self._waiting[priority].requests
+                and now_s - self._last_admitted_s[priority] >= tuning.STARVATION_S
+            ):
+                _, _, _, tenant = next(self._lanes_from(priority))
+                first = aged if aged and aged.priority is priority else self._lanes[priority, tenant][0]
+                if now_s - first.queued_s >= tuning.STARVATION_S:
+                    yield first
+
+    def _lanes_from(self, priority: Priority) -> Iterator[_Position]:
+        return self._lane_order.irange((priority, 0, -math.inf, ""))
+
     def _count(self, request: Request, lane: _Lane, sign: int) -> None:
         self.body_bytes += sign * request.body_bytes
         if request.status is WAITING:
-            self.engine_s += sign * request.estimate.engine_s
+            requests, engine_s = self._waiting[request.priority]
+            self._waiting[request.priority] = Backlog(
+                requests + sign, engine_s + sign * request.estimate.engine_s
+            )
         self._reposition(lane)
 
     def _reposition(self, lane: _Lane) -> None:

@@ -1,14 +1,16 @@
 """When a request is refused, and what its client is told: the numbers that decided it, and what to do."""
 
 import math
+from operator import itemgetter
 from random import Random
 
 from kvgate_policies import pacing, tuning
 from kvgate_policies.candidate import Candidate
-from kvgate_policies.decisions import Reason, Refusal
+from kvgate_policies.decisions import Congestion, Reason, Refusal
 from kvgate_policies.endpoint.registry import Endpoints
 from kvgate_policies.endpoint.state import Endpoint
-from kvgate_policies.request import Request
+from kvgate_policies.queue import Backlog
+from kvgate_policies.request import Priority, Request
 from kvgate_policies.settings import QueueLimits
 
 _MAX_RETRY_S = 60.0
@@ -45,18 +47,30 @@ def memory_comes_too_late(candidate: Candidate) -> bool:
 
 def lasting_objection(request: Request, endpoints: Endpoints) -> Refusal | None:
     """A refusal is for good only if no endpoint would do, not even one that is down for now."""
-    objections = [objection(request, endpoint) for endpoint in endpoints.known_for(request)]
-    return objections[0] if objections and all(objections) else None
+    refusal = None
+    for endpoint in endpoints.known_for(request):
+        if (refusal := objection(request, endpoint)) is None:
+            break
+    return refusal
 
 
-def room_in_s(request: Request, endpoints: list[Endpoint], queued_work_s: float, now_s: float) -> float:
-    """When the forecast expects room for its prompt, and its model's queue to have been worked off."""
+def congestion(
+    request: Request, endpoints: list[Endpoint], ahead: Backlog, engines: int, now_s: float
+) -> Congestion:
+    """The wait is until the forecast expects room for its prompt, and those ahead to have been worked off."""
 
-    def on(endpoint: Endpoint) -> float:
+    def room_in_s(endpoint: Endpoint) -> float:
         steps = endpoint.forecast(now_s).steps_until_free(endpoint.allocation_for(request).blocks(), 0)
         return endpoint.prefills.backlog_s(now_s) + steps * endpoint.step_s
 
-    return max(min(map(on, endpoints)), queued_work_s / len(endpoints)) if endpoints else 0.0
+    wait_s, soonest = min(((room_in_s(each), each) for each in endpoints), key=itemgetter(0))
+    return Congestion(
+        max(wait_s, ahead.engine_s / engines),
+        ahead.requests,
+        len(soonest.kv_cache.allocations),
+        soonest.prefills.backlog_s(now_s),
+        soonest.load,
+    )
 
 
 def retry_after_s(room_in_s: float, rng: Random) -> float:
@@ -65,7 +79,14 @@ def retry_after_s(room_in_s: float, rng: Random) -> float:
     return min(max(room_in_s, 1.0), _MAX_RETRY_S / spread) * rng.uniform(1.0, spread)
 
 
-def refusal(reason: Reason, request: Request, limits: QueueLimits, retry_s: float, now_s: float) -> Refusal:
+def refusal(
+    reason: Reason,
+    request: Request,
+    limits: QueueLimits,
+    retry_s: float,
+    seen: Congestion | None,
+    now_s: float,
+) -> Refusal:
     """One that the same request may not meet on another try."""
     waited_s, retry = now_s - request.arrived_s, f"Retry in {retry_s:.0f} s"
     figures: dict[str, float] = {"waited_s": round(waited_s, 3)}
@@ -75,7 +96,7 @@ def refusal(reason: Reason, request: Request, limits: QueueLimits, retry_s: floa
             figures["deadline_s"] = round(allowed_s, 3)
             message = (
                 "The backend is too busy to start this request within its service level of "
-                f"{allowed_s:.1f} s. {retry}, or send it with 'x-priority: batch' to wait for spare capacity."
+                f"{allowed_s:.1f} s. {retry}{_batch_advice(request, 'spare capacity')}."
             )
         case Reason.QUEUE_TIMEOUT:
             message = f"No room came free in {waited_s:.1f} s, the longest it may wait. {retry}."
@@ -88,13 +109,22 @@ def refusal(reason: Reason, request: Request, limits: QueueLimits, retry_s: floa
         case Reason.TOO_MANY_SESSIONS:
             message = (
                 "The KV cache is kept for the sessions that are under way, and has no room for another. "
-                f"{retry}, or send it with 'x-priority: batch' to wait for a place."
+                f"{retry}{_batch_advice(request, 'a place')}."
             )
         case Reason.SHUTTING_DOWN:
             figures, message = {}, "The gate is shutting down. Retry the request."
+        case Reason.MODEL_GONE:
+            return Refusal(reason, "The model is no longer served. GET /v1/models lists those that are.")
         case _:
             message = f"No backend that can serve this request was up, after {waited_s:.1f} s. {retry}."
-    return Refusal(reason, message, figures, retry_s)
+    return Refusal(reason, message, figures, retry_s, seen)
+
+
+def _batch_advice(request: Request, awaited: str) -> str:
+    """Only where that class would take its deadline away."""
+    if request.priority is Priority.BATCH or (request.tenant.slo and request.tenant.slo.ttft_s):
+        return ""
+    return f", or send it with 'x-priority: batch' to wait for {awaited}"
 
 
 def _never_fits(request: Request, endpoint: Endpoint) -> Refusal | None:

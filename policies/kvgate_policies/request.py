@@ -10,7 +10,7 @@ from kvgate_policies.cost import Cost
 from kvgate_policies.endpoint.allocation import Allocation
 from kvgate_policies.endpoint.info import EndpointId
 from kvgate_policies.predictors.output_length import OutputLengths
-from kvgate_policies.settings import Slo
+from kvgate_policies.settings import Slo, SloOverrides
 
 
 class RequestStatus(Enum):
@@ -52,6 +52,7 @@ class Tenant(NamedTuple):
     weight: float = 1.0
     pool_share: float = 1.0
     """The most of a pool that its requests may hold together."""
+    slo: SloOverrides | None = None
 
 
 class Wait(StrEnum):
@@ -110,6 +111,8 @@ class Estimate(NamedTuple):
     """When its first token is due."""
     expires_s: float = math.inf
     """When it is refused if it still waits."""
+    cached_on: EndpointId | None = None
+    """The endpoint that has most of its prompt cached, if any has some."""
 
 
 @dataclass(slots=True, eq=False)
@@ -149,12 +152,19 @@ class Request:
     """Its arrival or, if it was held for its session, the end of that."""
     endpoint: EndpointId | None = None
     """Where it runs, once admitted."""
+    cached_tokens: int = 0
+    """How much of its prompts that endpoint was believed to have cached, before any chunk."""
     attempts: int = 0
     serial: int = field(default_factory=count().__next__)
 
     @property
     def is_queued(self) -> bool:
         return self.status is WAITING or self.status is HELD
+
+    @property
+    def is_background(self) -> bool:
+        """It is meant to wait for spare capacity, so its waiting is no sign of an overload."""
+        return self.priority is Priority.BATCH and self.slo.ttft_s is None
 
     def become(self, status: RequestStatus) -> None:
         assert status in TRANSITIONS[self.status], f"{self.status} cannot become {status}"

@@ -9,7 +9,7 @@ Only a pass admits, so check and allocation are one synchronous step.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from itertools import chain
 from operator import itemgetter
 from random import Random
@@ -40,6 +40,7 @@ from kvgate_policies.request import (
 from kvgate_policies.scratch import ScratchLimits
 from kvgate_policies.sessions.admission import SessionAdmission
 from kvgate_policies.settings import Policy, Settings
+from kvgate_policies.slo import slo_for
 
 _LONGEST_SLEEP_S = 1.0
 """While anyone waits: scrapes go stale and requests age with no event to say so."""
@@ -55,7 +56,9 @@ class Scheduler:
         self._queues: defaultdict[str, ModelQueue] = defaultdict(ModelQueue)
         self._sessions = SessionAdmission(self._endpoints)
         self._output_lengths = OutputLengthPredictor()
-        self._offered = stats.OfferedLoad()
+        self._offered: defaultdict[str, stats.OfferedLoad] = defaultdict(stats.OfferedLoad)
+        self._changed: set[Endpoint] = set()
+        """Those on which something has happened since the last pass."""
 
     # A pass
 
@@ -64,10 +67,9 @@ class Scheduler:
         self.wake_s = None
         queues = [queue for queue in self._queues.values() if queue]
         if not queues and not any(endpoint.chunking for endpoint in self._endpoints):
+            self._changed.clear()
             return []
         self.wake_s = now_s + _LONGEST_SLEEP_S
-        for endpoint in self._endpoints:
-            endpoint.advance(now_s)
 
         decisions = self._review_sessions(now_s)
         while decided := self._schedule_front(now_s):  # each decision brings another request to the front
@@ -75,6 +77,7 @@ class Scheduler:
         decisions += self._send_next_chunks(now_s)
         decisions += self._refuse_expired(queues, now_s)
         decisions += self._refuse_overflow(queues, now_s)
+        self._changed.clear()
         self.wake_s = min([self.wake_s, *(queue.next_expiry_s for queue in queues)])
         return decisions
 
@@ -95,10 +98,14 @@ class Scheduler:
 
     def _schedule_front(self, now_s: float) -> list[Decision]:
         left_waiting: defaultdict[Endpoint, list[Blocked]] = defaultdict(list)
-        decisions = []
+        decisions, ranked = [], None
         for request in self._order(now_s):
-            if decision := self._schedule_one(request, left_waiting, now_s):
+            ranked = ranked or routing.least_busy_first(self._endpoints, now_s)
+            if decision := self._schedule_one(
+                request, self._to_try(request, ranked, now_s), left_waiting, now_s
+            ):
                 decisions.append(decision)
+                ranked = ranked if isinstance(decision, Refuse) else None
         return decisions
 
     def _order(self, now_s: float) -> list[Request]:
@@ -109,11 +116,20 @@ class Scheduler:
         fronts = (queue.front(tuning.LOOKAHEAD_REQUESTS, now_s) for queue in self._queues.values() if queue)
         return [request for _, request in sorted(chain.from_iterable(fronts), key=itemgetter(0))]
 
+    def _to_try(self, request: Request, ranked: list[Endpoint], now_s: float) -> list[Endpoint]:
+        endpoints = routing.shortlist(request, self._endpoints.open_for(request), ranked, self._changed)
+        for endpoint in endpoints:
+            endpoint.advance(now_s)
+        return endpoints
+
     def _schedule_one(
-        self, request: Request, left_waiting: dict[Endpoint, list[Blocked]], now_s: float
+        self,
+        request: Request,
+        endpoints: list[Endpoint],
+        left_waiting: dict[Endpoint, list[Blocked]],
+        now_s: float,
     ) -> Decision | None:
         """Admit it, refuse it, or add it to those left waiting for each endpoint that may yet take it."""
-        endpoints = self._endpoints.open_for(request)
         if self._settings.policy is Policy.OBSERVE:
             return self._admit_regardless(request, endpoints, now_s)
         stalls = {each: admission.stall_in(left_waiting[each]) for each in endpoints}
@@ -182,7 +198,8 @@ class Scheduler:
         return Start(request, candidate.endpoint.id, would)
 
     def _send_next_chunks(self, now_s: float) -> Iterable[Decision]:
-        for endpoint in self._endpoints:
+        for endpoint in [endpoint for endpoint in self._endpoints if endpoint.chunking]:
+            endpoint.advance(now_s)
             for request in sorted(endpoint.chunking, key=pacing.chunk_order):
                 if request not in endpoint.prefills:  # its last chunk has come back
                     candidate = Candidate.of(request, endpoint, now_s)
@@ -229,28 +246,39 @@ class Scheduler:
             if even_committed or not each.committed
         ]
 
+    def refuse_other_models(self, served: Container[str], now_s: float) -> list[Decision]:
+        """Those that wait for a model which a new request could no longer ask for."""
+        gone = [request for model, queue in self._queues.items() if model not in served for request in queue]
+        return [self._refuse(request, Reason.MODEL_GONE, now_s) for request in gone]
+
     def _refuse(self, request: Request, reason: Reason, now_s: float) -> Refuse:
         """For `reason`, unless there is a deeper one: no endpoint could ever run it, or none that is up."""
         self.finish(request, Outcome.CANCELLED, now_s)
         if objection := rejection.lasting_objection(request, self._endpoints):
             return Refuse(request, objection)
-        able = [each for each in self._endpoints.open_for(request) if not rejection.objection(request, each)]
-        if reason is Reason.SHUTTING_DOWN:
-            able = []
-        elif not able and reason is not Reason.QUEUE_FULL:
+        endpoints = [] if reason is Reason.SHUTTING_DOWN else self._endpoints.open_for(request)
+        tried = routing.shortlist(request, endpoints, routing.least_busy_first(endpoints, now_s))
+        seen, room_in_s = None, 0.0
+        if able := [each for each in tried if not rejection.objection(request, each)]:
+            ahead = self._queues[request.model].ahead_of(request.priority)
+            seen = rejection.congestion(request, able, ahead, len(endpoints), now_s)
+            room_in_s = seen.predicted_wait_s
+        elif reason not in (Reason.QUEUE_FULL, Reason.SHUTTING_DOWN, Reason.MODEL_GONE):
             reason = Reason.NO_BACKEND
-        room_in_s = rejection.room_in_s(request, able, self._queues[request.model].engine_s, now_s)
         if reason is Reason.TOO_MANY_SESSIONS:
             room_in_s = self._sessions.next_entry_s(request.model) - now_s
         retry_s = rejection.retry_after_s(room_in_s, self._rng)
-        return Refuse(request, rejection.refusal(reason, request, self._settings.queue, retry_s, now_s))
+        return Refuse(request, rejection.refusal(reason, request, self._settings.queue, retry_s, seen, now_s))
 
     # Events in a request's life
 
     def submit(self, request: Request, now_s: float) -> None:
         request.queued_s = request.arrived_s
         self._enqueue(request, now_s)
-        self._offered.add(request.estimate.engine_s, now_s)
+        for endpoint in self._endpoints.serving(request.model):
+            endpoint.protected.note_arrival(request.slo, endpoint.kv_cache.allocations, now_s)
+        if not request.is_background:
+            self._offered[request.model].add(request.estimate.engine_s, now_s)
 
     def update_cost(self, request: Request, cost: Cost, now_s: float) -> None:
         """Replace a bound by the exact count. Harmless once the request has finished."""
@@ -320,6 +348,7 @@ class Scheduler:
         if endpoint := self._endpoints.by_id.get(id):
             endpoint.advance(now_s)
             endpoint.observe(metrics, now_s)
+            self._changed.add(endpoint)
 
     def configure(self, settings: Settings, now_s: float) -> None:
         """Take new settings, keeping every request and all that was learned."""
@@ -330,6 +359,10 @@ class Scheduler:
 
     # Questions
 
+    @property
+    def has_queue(self) -> bool:
+        return any(self._queues.values())
+
     def is_busy(self, id: EndpointId) -> bool:
         return self._endpoints.is_busy(id)
 
@@ -339,10 +372,9 @@ class Scheduler:
             endpoints := self._endpoints.open_for(request)
         ):
             return False
-        request.slo = self._settings.slo
-        best = routing.score(request, endpoints, now_s)[0]
+        best = routing.score(request, routing.least_busy_first(endpoints, now_s)[:1], now_s)[0]
         return (
-            best.prefill_s < pacing.chunk_s(best)
+            best.prefill_s < pacing.chunk_s(best.endpoint)
             and best.endpoint.kv_cache.prompt_blocks + best.allocation.blocks()
             < best.endpoint.config.blocks / 2
             and not rejection.objection(request, best.endpoint)
@@ -356,7 +388,7 @@ class Scheduler:
         for endpoint in self._endpoints:
             endpoint.advance(now_s)
         self._sessions.drop_departed(now_s)
-        return stats.report(list(self._endpoints), self._queued(), self._sessions, self._offered, now_s)
+        return stats.report(self._endpoints, self._queued(), self._sessions, self._offered, now_s)
 
     def check_invariants(self) -> None:
         for part in (*self._queues.values(), *self._endpoints, self._sessions):
@@ -366,7 +398,8 @@ class Scheduler:
 
     def _enqueue(self, request: Request, now_s: float) -> None:
         queue, settings = self._queues[request.model], self._settings
-        request.slo, request.output_lengths = settings.slo, self._lengths_of(request)
+        request.slo = slo_for(settings, request.model, request.priority, request.tenant)
+        request.output_lengths = self._lengths_of(request)
         is_held = self._sessions.begin_turn(request, settings, now_s)
         endpoints = self._endpoints.open_for(request)
         if is_held or not endpoints:
@@ -389,7 +422,7 @@ class Scheduler:
     def _is_futile(self, request: Request, endpoints: list[Endpoint]) -> bool:
         """Whether no wait could help: no open endpoint can run it, or its only backend was removed."""
         if not endpoints:
-            return request.backend is not None and not self._endpoints.known_for(request)
+            return request.backend is not None and not any(self._endpoints.known_for(request))
         enforces = self._settings.policy is not Policy.OBSERVE
         return enforces and all(rejection.objection(request, endpoint) for endpoint in endpoints)
 
@@ -421,6 +454,7 @@ class Scheduler:
             return None
         endpoint = self._endpoints.by_id[request.endpoint]
         endpoint.advance(now_s)
+        self._changed.add(endpoint)
         return endpoint
 
     def _lengths_of(self, request: Request) -> OutputLengths:

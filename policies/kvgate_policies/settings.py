@@ -1,11 +1,12 @@
-"""The operator's say in admission: the config's `policy`, `slo`, `queue`, `slices` and `sessions`."""
+"""The operator's say in admission: the config's `policy`, service levels, `queue` and the like."""
 
 from enum import StrEnum
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 PositiveSeconds = Annotated[float, Meta(gt=0, le=1e9)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 PositiveCount = Annotated[int, Meta(gt=0)]
 
 
@@ -19,7 +20,7 @@ class Slo(Struct, frozen=True, forbid_unknown_fields=True):
     """Service levels. One that is left out is not enforced."""
 
     ttft_s: PositiveSeconds | None = None
-    ttft_per_prompt_token_s: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
+    ttft_per_prompt_token_s: Seconds = 0.0
     tpot_s: PositiveSeconds | None = None
     stall_s: PositiveSeconds | None = None
 
@@ -54,6 +55,29 @@ class Slo(Struct, frozen=True, forbid_unknown_fields=True):
         )
 
 
+class SloOverrides(Struct, frozen=True, forbid_unknown_fields=True):
+    """The keys of `Slo`. One that is left out is inherited, and None takes a level away."""
+
+    ttft_s: PositiveSeconds | UnsetType | None = UNSET
+    ttft_per_prompt_token_s: Seconds | UnsetType = UNSET
+    tpot_s: PositiveSeconds | UnsetType | None = UNSET
+    stall_s: PositiveSeconds | UnsetType | None = UNSET
+
+
+class OwnLevels(Struct, frozen=True, forbid_unknown_fields=True):
+    """The section of one model or class."""
+
+    slo: SloOverrides | None = None
+
+
+class Classes(Struct, frozen=True, forbid_unknown_fields=True):
+    """In the order of `Priority`."""
+
+    interactive: OwnLevels = OwnLevels()
+    standard: OwnLevels = OwnLevels()
+    batch: OwnLevels = OwnLevels()
+
+
 class QueueLimits(Struct, frozen=True, forbid_unknown_fields=True):
     max_wait_s: PositiveSeconds = 600.0
     max_requests: PositiveCount = 20_000
@@ -72,3 +96,5 @@ class Settings(Struct, frozen=True):
     queue: QueueLimits = QueueLimits()
     slices: bool = True
     sessions: SessionSettings = SessionSettings()
+    models: dict[str, OwnLevels] = field(default_factory=dict)
+    classes: Classes = Classes()

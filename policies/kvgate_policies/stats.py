@@ -1,12 +1,15 @@
 """The scheduler's state at one moment, for metrics and the status page."""
 
 import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from heapq import nsmallest
 from operator import attrgetter
 
 from kvgate_policies import tuning
 from kvgate_policies.endpoint.info import EndpointId
+from kvgate_policies.endpoint.registry import Endpoints
 from kvgate_policies.endpoint.state import Endpoint
 from kvgate_policies.request import Priority, Request, Wait
 from kvgate_policies.sessions.admission import SessionAdmission
@@ -66,18 +69,33 @@ class WaiterReport:
 
 
 @dataclass(frozen=True, slots=True)
+class ModelReport:
+    """Background work is left out of all but `queued_requests`."""
+
+    model: str
+    open_pools: int
+    demand_ratio: float
+    """Engine time recently asked of its pools, refused work included, over the engine time that there was.
+
+    While sessions wait, it is no less than all the sessions' contexts over the room that there is for them.
+    """
+    queued_requests: int
+    oldest_wait_s: float
+    """Among those that lack capacity, and not just a larger share for their tenant."""
+    waiting_sessions: int
+
+
+@dataclass(frozen=True, slots=True)
 class Report:
     pools: list[PoolReport]
     queue: dict[Priority, ClassReport]
     longest_waiters: list[WaiterReport]
     demand_ratio: float
-    """Engine time recently asked for, refused work included, over the engine time that there was.
-
-    While sessions wait, it is no less than all the sessions' contexts over the room that there is for them.
-    """
+    """The highest of the models'."""
     waiting_sessions: int = 0
     waiting_session_tokens: int = 0
     """What their contexts would add to the working sets."""
+    models: Sequence[ModelReport] = ()
 
 
 class OfferedLoad:
@@ -95,27 +113,55 @@ class OfferedLoad:
 
 
 def report(
-    endpoints: list[Endpoint],
+    endpoints: Endpoints,
     queued: list[Request],
     sessions: SessionAdmission,
-    offered: OfferedLoad,
+    offered: Mapping[str, OfferedLoad],
     now_s: float,
 ) -> Report:
     oldest = nsmallest(_LISTED_WAITERS, queued, key=attrgetter("arrived_s"))
-    time_ratio = offered.engines(now_s) / max(sum(endpoint.is_open for endpoint in endpoints), 1)
-    waiting_tokens = sum(turn.own_tokens for turn in sessions.held.values())
-    pools = [pool for pool in sessions.residents.values() if pool.members]
-    room_tokens = sum(pool.tokens + pool.free_tokens for pool in pools)
-    is_short = waiting_tokens and room_tokens
-    memory_ratio = (waiting_tokens + sum(pool.tokens for pool in pools)) / room_tokens if is_short else 0.0
+    by_model: dict[str, list[Request]] = {model: [] for each in endpoints for model in each.config.models}
+    for request in queued:
+        by_model.setdefault(request.model, []).append(request)
+    # Adapters share their engines, so what is asked of one is felt by the others.
+    demand: defaultdict[Endpoint, float] = defaultdict(float)
+    for model, load in offered.items():
+        for endpoint in (serving := endpoints.serving(model)):
+            demand[endpoint] += load.engines(now_s) / len(serving)
+    models = [
+        _model_report(
+            model, {each: demand[each] for each in endpoints.serving(model)}, waiting, sessions, now_s
+        )
+        for model, waiting in sorted(by_model.items())
+    ]
     return Report(
         pools=[_pool_report(each, sessions.residents.get(each), now_s) for each in endpoints],
         queue={each: _class_report([r for r in queued if r.priority is each], now_s) for each in Priority},
         longest_waiters=[_waiter_report(request, now_s) for request in oldest],
-        demand_ratio=max(time_ratio, memory_ratio),
+        demand_ratio=max((model.demand_ratio for model in models), default=0.0),
         waiting_sessions=len(sessions.held),
-        waiting_session_tokens=waiting_tokens,
+        waiting_session_tokens=sum(turn.own_tokens for turn in sessions.held.values()),
+        models=models,
     )
+
+
+def _model_report(
+    model: str,
+    demand: Mapping[Endpoint, float],
+    queued: list[Request],
+    sessions: SessionAdmission,
+    now_s: float,
+) -> ModelReport:
+    foreground = [request for request in queued if not request.is_background]
+    held = [sessions.held[request] for request in foreground if request in sessions.held]
+    pools = [pool for each in demand if (pool := sessions.residents.get(each)) and pool.members]
+    ratio = sum(demand.values()) / (len(demand) or 1)
+    if held and (room_tokens := sum(pool.tokens + pool.free_tokens for pool in pools)):
+        tokens = sum(turn.own_tokens for turn in held) + sum(pool.tokens for pool in pools)
+        ratio = max(ratio, tokens / room_tokens)
+    at_share = {request.tenant.name for request in foreground if request.waited_for is Wait.SHARE}
+    first_s = min((each.arrived_s for each in foreground if each.tenant.name not in at_share), default=now_s)
+    return ModelReport(model, len(demand), ratio, len(queued), now_s - first_s, len(held))
 
 
 def _pool_report(endpoint: Endpoint, residents: ResidentSet | None, now_s: float) -> PoolReport:

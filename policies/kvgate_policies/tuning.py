@@ -16,7 +16,8 @@ STRICT_HYBRID_FILL = 0.9
 BATCH_FILL = 0.8
 """A running request cannot be paused, so `batch` leaves room for whoever comes next."""
 FOREGROUND_S = 60.0
-"""How long after other traffic it goes on leaving that room. An offline job alone gets the whole pool."""
+"""How long after other traffic its room and its service levels are protected. An offline job alone gets
+the whole pool, and full steps."""
 
 # Order
 
@@ -26,10 +27,14 @@ BIG_POOL_SHARE = 0.2
 """Room for more than this hardly ever comes by chance, so such a request has it made in the end."""
 AGING_COSTS = 2.0
 """With no deadline, how long a request may be passed, in multiples of its own engine time."""
+STARVATION_S = 30.0
+"""A class that has started nothing for so long, or a prompt that has sent no chunk, goes ahead once."""
 ROUND_TOKENS = 8192
 """Tenants take turns by this much, so that within a turn the most urgent request can go first."""
 LOOKAHEAD_REQUESTS = 8
 """How many a pass tries, so that one which does not fit holds up none that do."""
+NEAR_TIE_STEPS = 2
+"""First tokens this close are a tie, or a few cached blocks would draw every request to one engine."""
 
 # Deadlines and refusals
 

@@ -43,6 +43,7 @@ class Allocation:
         """What is left to compute, as of one version of the prefix index."""
         self.reserved_from_step = math.inf
         """While it waits, the step by which room is being made for it."""
+        self.chunk_sent_s = math.inf
         self.shared_hashes = 0
         """While it runs, how many of its hashes other requests hold too."""
 

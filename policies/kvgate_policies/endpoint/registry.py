@@ -38,15 +38,15 @@ class Endpoints:
             return [each for each in endpoints if each.id.backend not in self.silent_backends] or endpoints
         return endpoints
 
-    def known_for(self, request: Request) -> list[Endpoint]:
+    def known_for(self, request: Request) -> Iterator[Endpoint]:
         """With those that are down for now."""
-        return [
+        return (
             endpoint
             for endpoint in self
             if request.model in endpoint.config.models
             and request.backend in (None, endpoint.id.backend)
             and endpoint.id not in self._removed
-        ]
+        )
 
     def open(self, id: EndpointId, config: CacheConfig, settings: Settings) -> None:
         self._removed.discard(id)

@@ -39,7 +39,6 @@ class Scrapes:
         latest = _Excess(max(blocks, 0.0), max(external_sequences, 0), max(metrics.waiting - may_wait, 0))
         self._excess = _Excess(*map(min, latest, self._latest or latest))
         self._latest, self._sequences = latest, sequences
-        self._find_limit(metrics)
         self.last = metrics
 
     def counted_since_last(self, metrics: EndpointMetrics) -> tuple[int | None, int | None]:
@@ -56,6 +55,10 @@ class Scrapes:
         """Sequences in the engine that did not come through the gate."""
         return int(self._fresh(now_s).external_sequences)
 
+    @property
+    def is_shared(self) -> bool:
+        return self._excess.external_sequences > 0
+
     def is_backed_up(self, sequences: int, now_s: float) -> bool:
         """Whether too many waited in the engine, as after a preemption, and few have left since."""
         stuck = self._fresh(now_s).stuck
@@ -64,13 +67,15 @@ class Scrapes:
     def _fresh(self, now_s: float) -> _Excess:
         return self._excess if now_s - self._fresh_s <= tuning.STALE_SCRAPE_S else _NO_EXCESS
 
-    def _find_limit(self, metrics: EndpointMetrics) -> None:
-        """Slots are what binds if, step after step, the same number run while others wait by free memory."""
+    def find_limit(self, metrics: EndpointMetrics, decoding: int) -> None:
+        """Slots bind if, step after step, the same number decode while others wait by free memory."""
         if self.max_num_seqs and metrics.running > self.max_num_seqs:
             self.max_num_seqs = metrics.running if metrics.waiting else None
         first = self._plateau
         if not (metrics.waiting and metrics.running) or metrics.usage > tuning.PLATEAU_USAGE:
             self._plateau = None
+        elif metrics.running > decoding:
+            return  # a prefill is running, and they may be waiting for its steps instead
         elif first is None or first.running != metrics.running:
             self._plateau = metrics
         elif (tokens := _rise(first.generated_tokens, metrics.generated_tokens)) is None or (

@@ -23,6 +23,7 @@ from kvgate_policies.predictors.output_length import Floats
 from kvgate_policies.request import ADMITTED, DECODING, PREFILLING, Outcome, Priority, Request, Usage
 from kvgate_policies.scratch import ScratchBudget
 from kvgate_policies.settings import Policy, Settings
+from kvgate_policies.slo import ProtectedLevels
 
 
 class Endpoint:
@@ -61,6 +62,12 @@ class Endpoint:
     @property
     def step_s(self) -> float:
         return self.latency.step_s(self.clock.context_tokens)
+
+    @property
+    def load(self) -> float:
+        """The share of its pool that is taken, as far as can be told at a glance."""
+        output_blocks = self._output_blocks if self.kv_cache.allocations or self.scrapes.is_shared else 0
+        return (self.kv_cache.prompt_blocks + max(output_blocks, 0)) / self.config.blocks
 
     def allocation_for(self, request: Request) -> Allocation:
         """What it takes here, or would if it were admitted."""
@@ -140,6 +147,7 @@ class Endpoint:
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
+        self.protected = ProtectedLevels(settings, self.config.models)
         strict = settings.policy is Policy.STRICT
         self._forecast = Forecast(self.config, self.kv_cache, self.clock, self.hybrid_cost, strict=strict)
 
@@ -158,6 +166,7 @@ class Endpoint:
         allocated = self.allocated_blocks()
         may_wait = ours - min(decoding, self.max_num_seqs or ours)
         self.scrapes.add(metrics, now_s, blocks=observed - allocated, sequences=ours, may_wait=may_wait)
+        self.scrapes.find_limit(metrics, decoding + self.scrapes.external_sequences(now_s))
         self._output_blocks = int(max(allocated, observed)) - self.kv_cache.prompt_blocks
         self._evict()
 
@@ -173,14 +182,15 @@ class Endpoint:
     def admit(self, request: Request, now_s: float) -> None:
         request.become(ADMITTED)
         request.endpoint = self.id
-        self._allocate(request)
+        allocation = self._allocate(request)
+        request.cached_tokens = max(allocation.prompt_tokens - int(self.prefill_left(request).tokens), 0)
         self.chunking[request] = 0
         if request.priority is not Priority.BATCH:
             self.last_foreground_s = now_s
 
     def send_chunk(self, request: Request, tokens: int, now_s: float) -> None:
         self._send(request, Work.between(self.cached_tokens(request), tokens), now_s, signals=True)
-        self.chunking[request] = tokens
+        self.chunking[request], self.allocation_for(request).chunk_sent_s = tokens, now_s
         self._fill_cache(self._chunked_hashes(request))
 
     def end_chunk(self, request: Request, now_s: float, *, ok: bool, cached_tokens: int | None) -> None:

@@ -47,7 +47,7 @@ class SessionAdmission:
         prompts = request.cost.prompts
         if not (settings.sessions.enabled and len(prompts) == 1 and prompts[0].block_hashes):
             return False
-        if not (pools := self._pools_for(request, now_s)):
+        if not (request.cost.reads_cache and any(self._iter_pools(request, now_s))):
             return False
         if request not in self._turns:
             self._turns[request] = self._table.begin_turn(request, prompts[0].block_hashes)
@@ -55,6 +55,7 @@ class SessionAdmission:
         request.session_serial = session.serial
         if not session.pauses.keep_s:  # this kind of client does not come back, so it is no agent
             return False
+        pools = self._pools_for(request, now_s)
         self.next_review_s = min(self.next_review_s, now_s + _review_gap_s(pools[0].endpoint))
         if turn := self._enter_or_hold(request, session, pools, settings, now_s):
             session.waiting_since_s = min(session.waiting_since_s, request.arrived_s)
@@ -199,14 +200,15 @@ class SessionAdmission:
         session.waiting_since_s, request.session_endpoint = math.inf, pool.endpoint.id
 
     def _pools_for(self, request: Request, now_s: float) -> list[ResidentSet]:
+        return list(self._iter_pools(request, now_s))
+
+    def _iter_pools(self, request: Request, now_s: float) -> Iterator[ResidentSet]:
         """Those that could serve it, and where keeping a context is of any use."""
-        pools = []
         for endpoint in self._endpoints.open_for(request):
             if endpoint not in self.residents:
                 self.residents[endpoint] = ResidentSet(endpoint)
-            if endpoint.allocation_for(request).uses_cache and self.residents[endpoint].audit.allows(now_s):
-                pools.append(self.residents[endpoint])
-        return pools
+            if endpoint.config.prefix_caching and self.residents[endpoint].audit.allows(now_s):
+                yield self.residents[endpoint]
 
 
 def _best_pool(

@@ -47,7 +47,7 @@ class HeldTurn:
 
     @property
     def is_batch(self) -> bool:
-        return self.request.priority is Priority.BATCH
+        return self.request.is_background
 
     @property
     def rotation_load(self) -> float:
@@ -136,6 +136,6 @@ def _max_wait_s(request: Request, pool: ResidentSet, settings: Settings) -> floa
             wait_s = min(wait_s, tuning.WAIT_REFILLS * pool.refill_s)
     if request.client_timeout_s is not None:
         wait_s = min(wait_s, tuning.CLIENT_TIMEOUT_SHARE * request.client_timeout_s)
-    if request.priority is Priority.BATCH:
+    if request.is_background:
         return wait_s
     return min(wait_s, settings.queue.max_wait_s, request.slo.first_token_s(request.cost.prompt_tokens))
