@@ -1,9 +1,11 @@
 """The KV blocks that one request takes in one pool."""
 
 import math
+from collections.abc import Sequence
 
 from kvgate_policies.cost import Cost
 from kvgate_policies.endpoint.info import CacheConfig
+from kvgate_policies.endpoint.prefix_tree import PrefixTree
 from kvgate_policies.predictors.latency import Work
 
 
@@ -15,8 +17,8 @@ class Allocation:
         self.sequences = cost.sequences or 1
         self.uses_cache = config.prefix_caching and cost.reads_cache
         self.blocks_per_hash, misaligned = divmod(cost.hash_block_tokens, config.block_tokens)
-        self.hashes: dict[int, None] = {}
-        """Of the prompt blocks that other requests can share, in order."""
+        self.prompts: list[Sequence[int]] = []
+        """The hashes of the blocks that other requests can share, for each prompt that has any."""
         self.private_blocks = 0
         self.tail_tokens = 1
         for prompt in cost.prompts:
@@ -25,11 +27,13 @@ class Allocation:
             self.tail_tokens = max(self.tail_tokens, tail + 1)
             if not self.uses_cache:
                 whole *= cost.n
-            elif not misaligned:
-                hashes = prompt.block_hashes[: whole // self.blocks_per_hash]
-                self.hashes.update(dict.fromkeys(hashes))
+            elif not misaligned and (hashes := prompt.block_hashes[: whole // self.blocks_per_hash]):
+                self.prompts.append(hashes)
                 whole -= len(hashes) * self.blocks_per_hash
             self.private_blocks += whole
+        self.repeated_hashes = _repeated(self.prompts) if len(self.prompts) > 1 else [0] * len(self.prompts)
+        """How many of each one's hashes an earlier prompt of the list has too."""
+        self.hash_count = sum(map(len, self.prompts)) - sum(self.repeated_hashes)
 
         sizes = [prompt.tokens for prompt in cost.prompts] or [0]
         self.prompt_tokens = sum(sizes)
@@ -54,4 +58,14 @@ class Allocation:
 
     def blocks(self, generated: float = 0) -> int:
         """What it would take alone in the pool."""
-        return len(self.hashes) * self.blocks_per_hash + self.own_blocks(generated)
+        return self.hash_count * self.blocks_per_hash + self.own_blocks(generated)
+
+
+def _repeated(prompts: list[Sequence[int]]) -> list[int]:
+    seen: PrefixTree[None] = PrefixTree()
+    counts = []
+    for hashes in prompts:
+        counts.append(count := seen.matched(hashes))
+        if count < len(hashes):
+            seen.add(hashes[count:], None)
+    return counts

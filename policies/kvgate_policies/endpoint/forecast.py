@@ -172,7 +172,7 @@ class Forecast:
                 self._clock.generated(request),
                 each.min_tokens,
                 each.max_tokens,
-                each.private_blocks + (len(each.hashes) - shared) * each.blocks_per_hash,
+                each.private_blocks + (each.hash_count - shared) * each.blocks_per_hash,
                 each.tail_tokens,
                 each.longest_prompt_tokens,
                 each.sequences,

@@ -6,7 +6,11 @@ Invariants:
 - The running totals equal the sums over the allocations, so an empty pool reads zero.
 """
 
+from collections.abc import Sequence
+from itertools import chain
+
 from kvgate_policies.endpoint.allocation import Allocation
+from kvgate_policies.endpoint.prefix_tree import PrefixTree
 from kvgate_policies.request import Request
 
 
@@ -17,7 +21,7 @@ class KVCacheManager:
         self.hashed_blocks = 0
         self.shared_blocks = 0
         """Those with more than one holder."""
-        self._holders: dict[int, set[Allocation]] = {}
+        self._holders: PrefixTree[set[Allocation]] = PrefixTree()
         self._own_blocks_at_start = 0
         self._own_blocks_at_most = 0
 
@@ -31,7 +35,10 @@ class KVCacheManager:
         return self.hashed_blocks + self._own_blocks_at_most
 
     def hashes_held(self, newcomer: Allocation) -> int:
-        return len(self._holders.keys() & newcomer.hashes.keys())
+        held = 0
+        for hashes, repeated in zip(newcomer.prompts, newcomer.repeated_hashes, strict=True):
+            held += max(self._holders.matched(hashes) - repeated, 0)
+        return held
 
     def new_blocks(self, newcomer: Allocation, generated: float = 0) -> int:
         """What it would add to the pool."""
@@ -40,35 +47,37 @@ class KVCacheManager:
     def allocate(self, request: Request, allocation: Allocation) -> None:
         self.allocations[request] = allocation
         self._count(allocation, 1)
-        for block_hash in allocation.hashes:
-            holders = self._holders.get(block_hash)
-            if holders is None:
-                self._holders[block_hash] = {allocation}
-                self.hashed_blocks += allocation.blocks_per_hash
-                continue
-            if len(holders) == 1:
-                next(iter(holders)).shared_hashes += 1
-                self.shared_blocks += allocation.blocks_per_hash
-            holders.add(allocation)
-            allocation.shared_hashes += 1
+        for hashes in allocation.prompts:
+            depth = 0
+            for run, length in self._holders.path(hashes):
+                depth += length
+                if allocation in run.state:  # an earlier prompt of its list begins alike
+                    continue
+                holders = self._holders.head(run, length).state
+                if len(holders) == 1:
+                    next(iter(holders)).shared_hashes += length
+                    self.shared_blocks += length * allocation.blocks_per_hash
+                holders.add(allocation)
+                allocation.shared_hashes += length
+            if depth < len(hashes):
+                self._holders.add(hashes[depth:], {allocation})
+                self.hashed_blocks += (len(hashes) - depth) * allocation.blocks_per_hash
 
-    def free(self, request: Request) -> list[int]:
-        """Return the hashes that now have no holder, in prompt order."""
+    def free(self, request: Request) -> list[tuple[Sequence[int], int]]:
+        """Return each prompt's hashes, with how many of them other requests still hold."""
         allocation = self.allocations.pop(request)
         self._count(allocation, -1)
-        freed = []
-        for block_hash in allocation.hashes:
-            holders = self._holders[block_hash]
+        for run in {run for hashes in allocation.prompts for run, _ in self._holders.path(hashes)}:
+            holders, length = run.state, len(run.hashes)
             holders.remove(allocation)
             if not holders:
-                del self._holders[block_hash]
-                freed.append(block_hash)
+                self._holders.remove(run)
+                self.hashed_blocks -= length * allocation.blocks_per_hash
             elif len(holders) == 1:
-                next(iter(holders)).shared_hashes -= 1
-                self.shared_blocks -= allocation.blocks_per_hash
-        self.hashed_blocks -= len(freed) * allocation.blocks_per_hash
+                next(iter(holders)).shared_hashes -= length
+                self.shared_blocks -= length * allocation.blocks_per_hash
         allocation.shared_hashes = 0
-        return freed
+        return [(hashes, self._holders.matched(hashes)) for hashes in allocation.prompts]
 
     def _count(self, allocation: Allocation, sign: int) -> None:
         self.sequences += sign * allocation.sequences
@@ -79,9 +88,9 @@ class KVCacheManager:
         allocations = self.allocations.values()
         holders: dict[int, set[Allocation]] = {}
         for allocation in allocations:
-            for block_hash in allocation.hashes:
+            for block_hash in chain(*allocation.prompts):
                 holders.setdefault(block_hash, set()).add(allocation)
-        assert holders == self._holders
+        assert holders == {block_hash: run.state for run in self._holders for block_hash in run.hashes}
         sizes = [(next(iter(group)).blocks_per_hash, len(group)) for group in holders.values()]
         assert self.hashed_blocks == sum(blocks for blocks, _ in sizes)
         assert self.shared_blocks == sum(blocks for blocks, count in sizes if count > 1)
@@ -89,4 +98,6 @@ class KVCacheManager:
         assert self._own_blocks_at_start == sum(each.own_blocks(0) for each in allocations)
         assert self._own_blocks_at_most == sum(each.own_blocks(each.max_tokens) for each in allocations)
         for each in allocations:
-            assert each.shared_hashes == sum(len(holders[block_hash]) > 1 for block_hash in each.hashes)
+            hashes = set(chain(*each.prompts))
+            assert each.hash_count == len(hashes)
+            assert each.shared_hashes == sum(len(holders[block_hash]) > 1 for block_hash in hashes)

@@ -1,9 +1,8 @@
 """One engine as the gate believes it to be. Events change that here; the policies only read it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 
@@ -209,12 +208,12 @@ class Endpoint:
         work, chunked_tokens = self.prefill_left(request), self.chunking.pop(request)
         prefill = self._send(request, work, now_s, signals=request.streamed)
         prefill.saved_s = self.latency.prefill_s(Work.between(0, chunked_tokens))
-        self._fill_cache(self.allocation_for(request).hashes)
+        self._fill_cache(self.allocation_for(request).prompts)
 
     def first_token(self, request: Request, now_s: float) -> None:
         self.scratch.end_prefill(request)
         prefill = self._end_prefill(request, now_s)
-        self.prefixes.confirm(self.allocation_for(request).hashes)
+        self.prefixes.confirm(self.allocation_for(request).prompts)
         if prefill.saved_s:  # had it missed its chunks, it would have taken that much longer
             self.chunk_audit.judge(now_s, hit=now_s - prefill.due_s < prefill.saved_s)
         self._begin_decode(prefill, now_s)
@@ -228,7 +227,7 @@ class Endpoint:
         if request in self.prefills:
             self.prefills.resize(request, self.prefill_left(request))
         if request.status is not ADMITTED:
-            self._fill_cache(allocation.hashes)
+            self._fill_cache(allocation.prompts)
 
     def release(self, request: Request, outcome: Outcome, usage: Usage | None, now_s: float) -> float:
         """Return the tokens that it was served."""
@@ -236,7 +235,7 @@ class Endpoint:
         if completed and request.status is PREFILLING:
             self._begin_decode(self._end_prefill(request, now_s), now_s)
         if completed:
-            self.prefixes.confirm(allocation.hashes)
+            self.prefixes.confirm(allocation.prompts)
         self.prefills.drop(request, now_s)
         self.chunking.pop(request, None)
         generated = usage.answer_tokens / allocation.sequences if usage else self.clock.generated(request)
@@ -296,12 +295,12 @@ class Endpoint:
         if self.kv_cache.sequences < (self.max_num_seqs or math.inf):  # else it may have waited for a slot
             self.sampler.time_prefill(prefill, now_s)
 
-    def _chunked_hashes(self, request: Request) -> Iterable[int]:
+    def _chunked_hashes(self, request: Request) -> list[Sequence[int]]:
         hashes = self.chunking[request] // request.cost.hash_block_tokens
-        return islice(self.allocation_for(request).hashes, hashes)
+        return [prompt[:hashes] for prompt in self.allocation_for(request).prompts]
 
-    def _fill_cache(self, block_hashes: Iterable[int]) -> None:
-        self.prefixes.fill(block_hashes)
+    def _fill_cache(self, prompts: list[Sequence[int]]) -> None:
+        self.prefixes.fill(prompts)
         self._evict()
 
     def _evict(self) -> None:
