@@ -32,7 +32,8 @@ _PATIENCE_S = 60
 class Program:
     """`async with` starts it, waits for a 200 from `ready_url`, and stops it afterwards."""
 
-    def __init__(self, command, url, ready_path, env=None):
+    def __init__(self, command, url, ready_path, env=None, tls=True):
+        self.tls = tls
         self.command, self.url, self.ready_url = [str(word) for word in command], url, url + ready_path
         self.env = os.environ | {"HF_HUB_OFFLINE": "1", "PATH": SEARCH_PATH} | (env or {})
 
@@ -50,7 +51,7 @@ class Program:
     async def _is_ready(self):
         assert self.process.returncode is None, f"{self.command} ended with {self.process.returncode}"
         with suppress(aiohttp.ClientError):
-            async with aiohttp.request("GET", self.ready_url) as reply:
+            async with aiohttp.request("GET", self.ready_url, ssl=self.tls) as reply:
                 return reply.status == 200
 
     async def stop(self):
@@ -72,7 +73,8 @@ class Gate(Program):
     def __init__(self, backend_url, config=SERVICE_LEVELS, env=None):
         port, admin_port = free_port(), free_port()
         self.admin_url = f"http://127.0.0.1:{admin_port}"
-        flags = ["--backend", backend_url, "--config", config, "--port", port, "--admin-port", admin_port]
+        flags = ["--config", config, "--port", port, "--admin-port", admin_port]
+        flags += ["--backend", backend_url] if backend_url else []
         super().__init__(
             [sys.executable, "-m", "kvgate", "serve", *flags], f"http://127.0.0.1:{port}", "/ready", env
         )
@@ -136,8 +138,10 @@ async def offer(calls, url, slo=Slo()):  # noqa: B008 (frozen)
     return run
 
 
-def simulated_at(url, **options):
-    return Endpoint(url, "simulated", answer_length=AnswerLength.STOP_AFTER, **options)
+def simulated_at(url, sends_session_ids):
+    return Endpoint(
+        url, "simulated", answer_length=AnswerLength.STOP_AFTER, sends_session_ids=sends_session_ids
+    )
 
 
 async def until(check):

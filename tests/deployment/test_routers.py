@@ -1,6 +1,7 @@
 """Sidecars behind real Envoy and real vllm-router."""
 
 import asyncio
+import secrets
 from contextlib import AsyncExitStack
 from functools import partial
 from itertools import chain, count
@@ -80,11 +81,9 @@ async def release(engines, *tasks):
 
 
 async def id_that_hashes_to(engine, front):
-    for number in count():
-        headers = {"x-session-id": f"session-{number}"}
-        await get(front, "/version", headers=headers)
-        if any("x-session-id" in seen.headers for seen in engine.requests):
-            return headers
+    while not any("x-session-id" in seen.headers for seen in engine.requests):
+        await get(front, "/version", headers=(headers := {"x-session-id": secrets.token_hex()}))
+    return headers
 
 
 async def test_envoy_keeps_a_session_on_one_engine_by_any_of_the_headers(start_pods, by_header):

@@ -13,7 +13,7 @@ spec:
     - type: prometheus
       metadata:
         serverAddress: http://prometheus.monitoring.svc:9090
-        query: sum(avg_over_time(kvgate_demand_ratio[2m]))
+        query: sum(avg_over_time(kvgate_model_demand_ratio{model="Qwen/Qwen2.5-7B-Instruct"}[2m]))
         threshold: "0.8"
         ignoreNullValues: "false"
   advanced:

@@ -31,8 +31,17 @@ spec:
           resources:
             requests: { cpu: "4", memory: 24Gi }
             limits: { nvidia.com/gpu: 1 }
+          env:
+            - { name: HOME, value: /home/vllm }
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 2000 # the image's own user, vllm
+            runAsGroup: 0
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
+            seccompProfile: { type: RuntimeDefault }
           volumeMounts:
-            - { name: models, mountPath: /root/.cache/huggingface }
+            - { name: models, mountPath: /home/vllm }
             - { name: shared-memory, mountPath: /dev/shm }
       containers:
         - name: gate
