@@ -55,6 +55,7 @@ def rerank_as_sglang(fields):
     ("route", "engine", "fields"),
     [
         (EMBEDDINGS, embed, {"input": TEXTS}),
+        (EMBEDDINGS, embed, {"input": TEXTS, "lora_path": "A", "rid": None}),
         (SCORE, score, {"text_1": "q", "text_2": TEXTS}),
         (SCORE, score, {"text_1": TEXTS[::-1], "text_2": TEXTS}),
         (RERANK, rerank, {"query": "q", "documents": TEXTS}),
@@ -69,10 +70,10 @@ async def test_merged_parts_equal_the_whole(route, engine, fields):
 
 
 async def test_parts_keep_other_fields_to_the_letter():
-    body = b'{"prompt":["x"],"seed":1.50,"pr\\u006fmpt":["a","b"],"odd":{"n":18446744073709551616}}'
+    body = b'{"prompt":["x"],"seed":1.50,"pr\\u006fmpt":["a","b"],"logit_bias":{"1":18446744073709551616}}'
     listing = read_request(COMPLETIONS.parse, body, 9).listing
     split = await Split.make(listing, COMPLETIONS.merge, body, [range(1), range(1, 2)])
-    assert split.bodies[1] == b'{"prompt":["b"],"seed":1.50,"odd":{"n":18446744073709551616}}'
+    assert split.bodies[1] == b'{"prompt":["b"],"seed":1.50,"logit_bias":{"1":18446744073709551616}}'
 
 
 async def test_huge_bodies_and_replies_are_split_and_merged_too():
@@ -90,6 +91,14 @@ async def test_huge_bodies_and_replies_are_split_and_merged_too():
         (COMPLETIONS, {"prompt": TEXTS, "prompt_embeds": "AAAA"}),
         (COMPLETIONS, {"prompt": TEXTS, "temperature": float("nan")}),
         (COMPLETIONS, {"prompt": ["a"] * 1025}),
+        (COMPLETIONS, {"prompt": TEXTS, "lora_path": list("AABBB")}),
+        (COMPLETIONS, {"prompt": TEXTS, "cache_salt": list("abcde")}),
+        (COMPLETIONS, {"prompt": TEXTS, "rid": "one"}),
+        (COMPLETIONS, {"prompt": TEXTS, "best_of": 3}),
+        (COMPLETIONS, {"prompt": TEXTS, "kv_transfer_params": {"do_remote_decode": True}}),
+        (COMPLETIONS, {"prompt": TEXTS, "a_field_of_next_year": 1}),
+        (EMBEDDINGS, {"input": TEXTS, "lora_path": list("AABBB")}),
+        (SCORE, {"query": "q", "items": TEXTS}),
         (EMBEDDINGS, {"input": TEXTS, "encoding_format": "bytes"}),
         (SCORE, {"text_1": TEXTS[:2], "text_2": TEXTS}),
         (RERANK, {"query": TEXTS, "documents": TEXTS}),

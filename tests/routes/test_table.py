@@ -19,10 +19,10 @@ def test_every_parser_and_merge_can_go_to_a_worker_process():
 @pytest.mark.parametrize(
     "line",
     [
-        "POST /invocations",
+        "GET /server_info",
         "POST /v1/load_lora_adapter",
         "POST /inference/v1/generate",
-        "POST /pooling",
+        "POST /v1/models/org/model",
         "GET /health_generate",
         "GET /metrics",
         "GET /v1/completions",

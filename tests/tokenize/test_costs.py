@@ -40,7 +40,7 @@ def generate(**fields):
         (chat(max_tokens=None), None, 0, 1),
         (chat(max_tokens=9, max_completion_tokens=" 7 ", n="1_0", min_tokens=2.0), 7, 2, 10),
         (chat(max_tokens=10**30, ignore_eos="On"), 10_000, 10_000, 1),
-        (chat(n=None, best_of=9), 3, 0, 1),
+        (chat(n=None, best_of=9), 3, 0, 9),
         (completion(max_tokens=None), 16, 0, 1),
         (completion(max_tokens=0, echo=True), 1, 0, 1),
         ((COMPLETIONS, b'{"prompt":"a","n":1,"max_tokens":1,"\\u006e":5,"max_tokens":70}'), 70, 0, 5),
@@ -50,6 +50,13 @@ def generate(**fields):
         (message(max_tokens="50", max_completion_tokens=1, min_tokens=4), 50, 4, 1),
         ((EMBEDDINGS, {"input": "a", "n": 5}), 0, 0, 1),
         (generate(), 128, 0, 1),
+        (generate(sampling_params={"beam_width": 64}), 128, 0, 64),
+        (("/generate", {"inputs": "a", "parameters": {"max_new_tokens": 4000, "best_of": 2}}), 4000, 0, 2),
+        (("/generate_stream", {"inputs": "a"}), None, 0, 1),
+        (("/encode", {"text": "a", "sampling_params": {"max_new_tokens": 9}}), 0, 0, 1),
+        (("/invocations", {"prompt": "a", "max_tokens": 9, "n": 2}), 9, 0, 2),
+        (("/invocations", {"input": "a"}), 0, 0, 1),
+        (("/invocations", {"input": "a", "messages": [HELLO], "max_tokens": 9}), 9, 0, 1),
         (generate(sampling_params={"max_new_tokens": 9, "n": 2, "ignore_eos": True}), 9, 9, 2),
         (generate(sampling_params=[{"max_new_tokens": 9}, {"max_new_tokens": None}]), None, 0, 1),
     ],
@@ -86,11 +93,36 @@ async def test_answers(cost, shape, limit, floor, n):
         (generate(text=None, input_ids=[[1, 2], [3]]), [2, 1]),
         (generate(text=None, input_embeds=[[0.5, 0.5]] * 7), [7]),
         (generate(image_data=["a.png", "b.png"]), [3 + 2 * 2048]),
-        (("/generate", b'{"inputs":"abc"}'), [16 + 512]),
+        (("/generate", b'{"unknown":"abc"}'), [17 + 512]),
+        (("/generate", {"inputs": "abc"}), [3]),
+        (("/encode", {"input_ids": [[1, 2], [3]]}), [2, 1]),
+        (("/classify", {"text": ["a", "bb"]}), [1, 2]),
+        (("/v1/classify", {"input": ["a", "bb"]}), [1, 2]),
+        (("/pooling", {"input": ["a", "bb"], "padding": "max_length"}), [10_000, 10_000]),
+        (("/v2/embed", {"texts": ["a", "b" * 20_000]}), [1, 10_000]),
+        (("/v2/embed", {"images": ["data:,"]}), [2048]),
+        (("/v2/embed", {"inputs": [{"content": [text("abc")]}]}), [5]),
+        (("/v1/score", {"query": "q" * 100, "items": ["a", "bb"]}), [109, 110]),
+        (("/v1/score", {"query": [1, 2, 3], "items": [[4], [5, 6]]}), [16, 20]),
+        (("/v1/rerank", {"query": "q", "documents": ["a", "bb"], "instruction": "i" * 100}), [110, 111]),
+        (("/invocations", {"query": "qq", "documents": ["a", "bbb"]}), [11, 13]),
+        (("/invocations", {"prompt": "ab", "messages": [HELLO]}), [2, 13]),
     ],
 )
 async def test_prompts(cost, shape, tokens):
     assert [prompt.tokens for prompt in (await cost(shape)).prompts] == tokens
+
+
+@pytest.mark.parametrize(
+    ("open_ended", "limits"),
+    [((), [16, 16, 5]), (("null",), [16, None, 5]), (("absent", "null"), [None, None, 5])],
+)
+async def test_engines_differ_on_a_completion_with_no_limit(cost, open_ended, limits):
+    model = MODEL._replace(open_ended=frozenset(open_ended))
+    shapes = [
+        (COMPLETIONS, {"prompt": "a"} | limit) for limit in ({}, {"max_tokens": None}, {"max_tokens": 5})
+    ]
+    assert [(await cost(shape, model)).max_tokens for shape in shapes] == limits
 
 
 @pytest.mark.parametrize(

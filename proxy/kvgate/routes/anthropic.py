@@ -18,6 +18,7 @@ def parse_messages(reader: Reader) -> None:
     request.max_tokens = as_max_tokens(fields.get("max_tokens"), default=1)
     request.min_tokens = max(0, as_int(fields.get("min_tokens")) or 0)
     reader.set_conversation(_source(request, fields))
+    reader.allow_dry_run()
 
 
 def _source(request: ParsedRequest, fields: dict[str, Any]) -> Source:

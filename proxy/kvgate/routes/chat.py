@@ -40,6 +40,7 @@ def parse_chat(reader: Reader) -> None:
     # A server flag decides whether tools that may not be called are shown.
     source.faithful = not (fields.get("tools") and fields.get("tool_choice") == "none")
     reader.set_conversation(source)
+    reader.allow_dry_run()
 
 
 def parse_chat_batch(reader: Reader) -> None:
@@ -54,8 +55,9 @@ def template_options(fields: dict[str, Any], *, generates: bool = True) -> Query
     options: Query = {name: fields[name] for name in _TEMPLATE_FIELDS if fields.get(name)}
     if as_bool(fields.get("continue_final_message")):
         options["continue_final_message"] = True
-    # Always said, as the default differs between engines and routes.
-    options["add_generation_prompt"] = as_bool(fields.get("add_generation_prompt"), generates)
+    # Every `/tokenize` adds one by default, and SGLang's refuses to be told so unless its template is Jinja.
+    if not as_bool(fields.get("add_generation_prompt"), generates):
+        options["add_generation_prompt"] = False
     options["add_special_tokens"] = as_bool(fields.get("add_special_tokens"))
     return options
 

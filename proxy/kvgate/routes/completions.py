@@ -14,6 +14,8 @@ from kvgate.routes.split import join_replies
 def parse_completion(reader: Reader) -> None:
     fields, request = reader.fields, reader.request
     reader.read_sampling(default_max_tokens=16)
+    if fields.get("max_tokens") is None:
+        request.unstated_limit = "null" if "max_tokens" in fields else "absent"
     logprobs = as_int(fields.get("logprobs"))
     reader.read_logprobs(logprobs, if_echoed=logprobs)
     reader.read_truncation()
@@ -26,8 +28,9 @@ def parse_completion(reader: Reader) -> None:
         request.sources += [
             Source(0, guesses=guess_media(request, [("embeds", tensor)])) for tensor in reader.listed(embeds)
         ]
-    elif len(request.sources) <= MAX_SPLIT_PROMPTS and not fields.get("kv_transfer_params"):
+    elif len(request.sources) <= MAX_SPLIT_PROMPTS:
         reader.allow_split("prompt")
+    reader.allow_dry_run()
 
 
 def merge_choices(listing: Listing, replies: Sequence[bytes], offsets: Sequence[int]) -> bytes:

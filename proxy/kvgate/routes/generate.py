@@ -1,20 +1,53 @@
-"""SGLang's own route. Most of its fields take one value, or a list with one for each prompt."""
+"""The native routes of SGLang and TGI. Most of SGLang's fields take a value, or one for each prompt."""
 
 import re
+from collections import defaultdict
 
-from kvgate.routes.loose import as_bool, as_int, as_object
+from kvgate.routes.loose import as_bool, as_int, as_object, as_text
 from kvgate.routes.media import guess_media
 from kvgate.routes.parsed import Guess, Source
-from kvgate.routes.reader import Reader, as_logprobs, as_max_tokens
+from kvgate.routes.reader import Reader, as_logprobs, as_max_tokens, as_name
 from kvgate.routes.usage import Counts
 from kvgate_policies.request import Usage
 
+_SGLANG_PROMPTS = frozenset(("text", "input_ids", "input_embeds"))
 _COUNT = re.compile(rb"\s?(\d{1,12})[,}]")
 
 
 def parse_generate(reader: Reader) -> None:
+    fields = reader.fields
+    if "inputs" in fields and _SGLANG_PROMPTS.isdisjoint(fields):
+        _read_tgi(reader)
+    else:
+        _read_sampling(reader)
+        _read_prompts(reader)
+
+
+def parse_generate_stream(reader: Reader) -> None:
+    _read_tgi(reader)
+    reader.request.streamed = True
+
+
+def parse_encode(reader: Reader) -> None:
+    """SGLang's embeddings, with the prompts of its `/generate`."""
+    reader.request.max_tokens, reader.request.chunkable = 0, False
+    _read_prompts(reader)
+
+
+def _read_tgi(reader: Reader) -> None:
     fields, request = reader.fields, reader.request
-    _read_sampling(reader)
+    parameters = as_object(fields.get("parameters"))
+    request.streamed = as_bool(fields.get("stream"))
+    request.sources = reader.prompts(as_text(fields.get("inputs")))
+    request.max_tokens = as_max_tokens(parameters.get("max_new_tokens"))
+    request.adapter = as_name(parameters.get("adapter_id"))
+    reader.set_n(as_int(parameters.get("best_of")) or 1)
+    if as_bool(parameters.get("decoder_input_details")):
+        request.prompt_logprobs = 0
+
+
+def _read_prompts(reader: Reader) -> None:
+    fields, request = reader.fields, reader.request
     request.sources = reader.prompts(fields.get("text")) + reader.prompts(fields.get("input_ids"))
     embeds = reader.listed(fields.get("input_embeds"))
     batched = any(isinstance(rows, list) and rows and isinstance(rows[0], list) for rows in embeds[:1])
@@ -30,9 +63,13 @@ def parse_generate(reader: Reader) -> None:
     if media:
         guesses = guess_media(request, media)
         request.sources = request.sources or [Source(0)]
-        share = tuple(Guess(kind, units / len(request.sources)) for kind, units in guesses)
+        if (prompts := len(request.sources)) > 1:  # Which prompt has which is not read, so they share alike.
+            totals: defaultdict[str, float] = defaultdict(float)
+            for guess in guesses:
+                totals[guess.kind] += guess.units
+            guesses = tuple(Guess(kind, units / prompts) for kind, units in totals.items())
         for source in request.sources:
-            source.guesses, source.hashable = share, False
+            source.guesses, source.hashable = guesses, False
 
 
 def find_meta_counts(reply: bytes) -> Counts | None:
@@ -56,7 +93,8 @@ def _read_sampling(reader: Reader) -> None:
     fields, request = reader.fields, reader.request
     samplings = [as_object(each) for each in reader.listed(fields.get("sampling_params"))]
     request.streamed = as_bool(fields.get("stream"))
-    reader.set_n(max((as_int(each.get("n")) or 1 for each in samplings), default=1))
+    widths = (as_int(each.get(name)) or 1 for each in samplings for name in ("n", "beam_width"))
+    reader.set_n(max(widths, default=1))
     limits = [as_max_tokens(each.get("max_new_tokens", 128)) for each in samplings or [{}]]
     request.max_tokens = None if None in limits else max(filter(None, limits))
     if len(samplings) == 1:

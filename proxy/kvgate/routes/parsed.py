@@ -21,6 +21,8 @@ class Guess(NamedTuple):
 
     kind: str
     units: float
+    pixels: tuple[int, int] | None = None
+    """The width and height of one image whose bytes are in the request."""
 
 
 class Listing(NamedTuple):
@@ -71,17 +73,22 @@ class ParsedRequest:
     """The engine answers at once, and generates after the reply has ended."""
     listing: Listing | None = None
     """Set if its prompts may be sent in parts."""
+    options_digest: int | None = None
+    """Set if it can have a dry run. Equal for requests that differ only in what they say."""
 
     sources: list[Source] = field(default_factory=list)
     """Counting drops their text, so that a queued request holds little beside its body."""
     hidden_ids: TokenIds | None = None
     """Ids that some engines run in place of the one prompt."""
     max_tokens: int | None = None
+    unstated_limit: str | None = None
+    """`absent` or `null` if `max_tokens` is a completion's default, on which engines differ."""
     min_tokens: int = 0
     ignores_eos: bool = False
     n: int = 1
     truncate_tokens: int | None = None
     """-1 is vLLM's for as many as fit."""
+    pads_to_context: bool = False
     prompt_logprobs: int | None = None
     answer_logprobs: int | None = None
     cache_salt: str | None = None

@@ -1,16 +1,27 @@
 """The APIs that generate nothing: embeddings, classify, score and rerank."""
 
 from collections.abc import Sequence
+from typing import TypeGuard
 
 import msgspec
 
 from kvgate.routes.chat import add_conversations, chat_source, template_options
-from kvgate.routes.loose import as_object, utf8_bytes
+from kvgate.routes.generate import parse_encode
+from kvgate.routes.loose import as_object, as_text, utf8_bytes
+from kvgate.routes.media import guess_media
 from kvgate.routes.parsed import Guess, Listing, Source
 from kvgate.routes.reader import MAX_SPLIT_PROMPTS, SPECIAL_TOKENS, Reader
 from kvgate.routes.split import RawFields, join_replies, reindexed
 
-_PAIR_FIELDS = (("queries", "documents"), ("queries", "items"), ("data_1", "data_2"), ("text_1", "text_2"))
+_BYTES_PER_ID = 4
+PAIR_FIELDS = (
+    ("queries", "documents"),
+    ("queries", "items"),
+    ("query", "documents"),
+    ("query", "items"),
+    ("data_1", "data_2"),
+    ("text_1", "text_2"),
+)
 
 
 def parse_embeddings(reader: Reader) -> None:
@@ -32,11 +43,29 @@ def parse_embeddings(reader: Reader) -> None:
         reader.allow_split("input")
 
 
+def parse_classify(reader: Reader) -> None:
+    """At this path vLLM takes the fields of embeddings, and SGLang those of its `/encode`."""
+    parse_encode(reader)
+    parse_embeddings(reader)
+
+
+def parse_cohere_embed(reader: Reader) -> None:
+    fields, request = reader.fields, reader.request
+    _read_pooling(reader)
+    request.truncate_tokens = None if fields.get("truncate") == "NONE" else -1
+    request.sources = reader.prompts(fields.get("texts"))
+    for image in reader.listed(fields.get("images")):
+        request.sources.append(Source(0, guesses=guess_media(request, [("image", image)])))
+    mixed = [[as_object(each) | {"role": "user"}] for each in reader.listed(fields.get("inputs"))]
+    add_conversations(request, mixed, template_options({}, generates=False))
+
+
 def parse_score(reader: Reader) -> None:
-    pairs = [names for names in _PAIR_FIELDS if all(name in reader.fields for name in names)]
+    pairs = [names for names in PAIR_FIELDS if all(name in reader.fields for name in names)]
     for left, right in pairs:
         _read_pairs(reader, left, right)
-    if len(pairs) != 1:
+    # SGLang's, with `query`, gets a matrix of scores and no list to merge.
+    if len(pairs) != 1 or "query" in reader.fields:
         reader.request.listing = None
 
 
@@ -61,17 +90,18 @@ def merge_rankings(listing: Listing, replies: Sequence[bytes], offsets: Sequence
 def _read_pooling(reader: Reader) -> None:
     reader.request.max_tokens = 0
     reader.request.chunkable = False
+    reader.request.pads_to_context = reader.fields.get("padding") == "max_length"
     reader.read_truncation()
 
 
 def _read_pairs(reader: Reader, left_field: str, right_field: str) -> None:
     """No route tells how a model joins a query and a document, so pairs go by their size."""
     _read_pooling(reader)
-    lefts = [_side(reader, each) for each in reader.listed(reader.fields.get(left_field))]
-    rights = [_side(reader, each) for each in reader.listed(reader.fields.get(right_field))]
+    lefts, rights = _sides(reader, left_field), _sides(reader, right_field)
+    shared_bytes = sum(utf8_bytes(as_text(reader.fields.get(name))) for name in ("instruction", "instruct"))
     one_to_one = len(lefts) == len(rights)
     reader.request.sources += [
-        Source(0, guesses=(Guess("pair", left_bytes + right_bytes), *left_media, *right_media))
+        Source(0, guesses=(Guess("pair", shared_bytes + left_bytes + right_bytes), *left_media, *right_media))
         for (left_bytes, left_media), (right_bytes, right_media) in zip(
             lefts if one_to_one else lefts[:1] * len(rights), rights, strict=False
         )
@@ -80,10 +110,22 @@ def _read_pairs(reader: Reader, left_field: str, right_field: str) -> None:
         reader.allow_split(*([left_field, right_field] if one_to_one else [right_field]))
 
 
+def _sides(reader: Reader, field: str) -> list[tuple[int, tuple[Guess, ...]]]:
+    given = reader.fields.get(field)
+    return [_side(reader, each) for each in ([given] if _is_ids(given) else reader.listed(given))]
+
+
+def _is_ids(given: object) -> TypeGuard[list[int]]:
+    return isinstance(given, list) and bool(given) and isinstance(given[0], int)
+
+
 def _side(reader: Reader, given: object) -> tuple[int, tuple[Guess, ...]]:
+    if _is_ids(given):
+        return len(given) * _BYTES_PER_ID, ()
     if isinstance(given, str):
         return utf8_bytes(given) + SPECIAL_TOKENS, ()
-    source = chat_source(reader.request, [as_object(given)], {})
+    message = {"content": given} if isinstance(given, list) else as_object(given)
+    source = chat_source(reader.request, [message], {})
     return source.most_tokens, source.guesses
 
 

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from kvgate.protocol.errors import GateError
+from kvgate.routes.form import parse_form
 from kvgate.routes.loose import as_bool, as_ids, as_int, as_object, pack, parse_object, utf8_bytes
+from kvgate.routes.options import are_safe_to_split, options_digest
 from kvgate.routes.parsed import Listing, ParsedRequest, Query, Source
 
 Parser = Callable[["Reader"], None]
@@ -27,7 +29,7 @@ _SEQUENCES_PER_FAN_OUT = 8
 def read_request(parse: Parser, body: bytes, max_fan_out: int, packed: bool = False) -> ParsedRequest:
     """Raises only `GateError`. A `packed` request holds few objects, to be sent between processes."""
     try:
-        fields, standard = parse_object(body)
+        fields, standard = _fields_of(body)
         reader = Reader(fields, max_fan_out)
         request = reader.request
         parse(reader)
@@ -36,7 +38,7 @@ def read_request(parse: Parser, body: bytes, max_fan_out: int, packed: bool = Fa
             request.sources = [Source(len(body), templated=True)]
         reader.limit("The number of sequences", len(request.sources) * request.n, _SEQUENCES_PER_FAN_OUT)
         if not standard:
-            request.listing = None
+            request.listing = request.options_digest = None
         if packed:
             for source in request.sources:
                 source.query = _packed(source.query)
@@ -48,9 +50,14 @@ def read_request(parse: Parser, body: bytes, max_fan_out: int, packed: bool = Fa
 
 def read_model(body: bytes) -> str | None:
     try:
-        return as_name(parse_object(body)[0].get("model"))
+        return as_name(_fields_of(body)[0].get("model"))
     except (GateError, RecursionError):
         return None
+
+
+def _fields_of(body: bytes) -> tuple[dict[str, Any], bool]:
+    form = parse_form(body)
+    return parse_object(body) if form is None else (form, False)
 
 
 class Reader:
@@ -74,7 +81,8 @@ class Reader:
     def read_sampling(self, default_max_tokens: int | None) -> None:
         fields, request = self.fields, self.request
         request.streamed = as_bool(fields.get("stream"))
-        self.set_n(as_int(fields.get("n")) or 1)
+        # Older engines run `best_of` sequences, and give back the best `n`.
+        self.set_n(max(as_int(fields.get("n")) or 1, as_int(fields.get("best_of")) or 1))
         request.max_tokens = as_max_tokens(fields.get("max_tokens"), default_max_tokens)
         request.min_tokens = max(0, as_int(fields.get("min_tokens")) or 0)
         request.ignores_eos = as_bool(fields.get("ignore_eos"))
@@ -112,9 +120,16 @@ class Reader:
         """Let the request be sent in parts, if each of these fields has one item for each prompt."""
         prompts = len(self.request.sources)
         lists = [self.fields.get(name) for name in names]
-        if prompts > 1 and all(isinstance(each, list) and len(each) == prompts for each in lists):
+        is_list = prompts > 1 and all(isinstance(each, list) and len(each) == prompts for each in lists)
+        if is_list and are_safe_to_split(self.fields, names):
             top_n = max(0, as_int(self.fields.get("top_n")) or 0)
             self.request.listing = Listing(names, self.request.n, top_n)
+
+    def allow_dry_run(self) -> None:
+        """But not if the engine might run it all the same, or would fetch its media twice."""
+        request = self.request
+        if not (request.background or request.media_items or as_bool(self.fields.get("use_beam_search"))):
+            request.options_digest = options_digest(self.fields)
 
     def prompts(self, given: object) -> list[Source]:
         """A text, a list of token ids, or a list of either."""

@@ -28,6 +28,7 @@ def parse_response(reader: Reader) -> None:
     if fields.get("truncation", "disabled") != "disabled":
         request.truncate_tokens = -1
     reader.set_conversation(_source(request, fields))
+    reader.allow_dry_run()
 
 
 def find_response_id(opening: bytes) -> str | None:

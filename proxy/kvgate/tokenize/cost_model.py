@@ -1,13 +1,14 @@
 """A request and its counts as a `Cost`: the context limit, truncation, guesses and block hashes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kvgate.routes.media import DIGEST_CHARS
 from kvgate.routes.parsed import ParsedRequest, Source, TokenIds
 from kvgate.tokenize.counter import Count
 from kvgate.tokenize.guesses import Guesser
+from kvgate.tokenize.images import ImageTokens
 from kvgate_policies.cost import Cost, Prompt
 
 # A default system prompt, and the preamble of a list of tools.
@@ -22,13 +23,15 @@ class Model(NamedTuple):
     hash_block_tokens: int
     is_vllm: bool = True
     """Only vLLM is known to reject a prompt over its context, and to cut it only as asked."""
+    open_ended: frozenset[str] = frozenset()
+    """Which of an `absent` and a `null` limit let a completion run to the end of the context."""
 
 
 class CostModel:
     """For one model."""
 
-    def __init__(self, model: Model) -> None:
-        self.guesser = Guesser()
+    def __init__(self, model: Model, image_tokens: Callable[[], ImageTokens | None] = lambda: None) -> None:
+        self.guesser = Guesser(image_tokens)
         self._model = model
         self._allowance_tokens = _FIRST_ALLOWANCE_TOKENS
         """The most that the template was seen to add beyond a source's own bound."""
@@ -63,7 +66,7 @@ class CostModel:
         )
         sliceable = holds_ids and reads_cache and request.chunkable
         request.token_ids = first_ids if sliceable else None
-        limit = request.max_tokens
+        limit = None if request.unstated_limit in model.open_ended else request.max_tokens
         longest = model.max_model_len if limit is None else min(limit, model.max_model_len)
         return Cost(
             prompts,
@@ -123,6 +126,8 @@ class CostModel:
             most = min(most, request.truncate_tokens)
         # Which end is cut depends on the model. A guess that overshoots the context cuts nothing.
         may_be_cut = tokens > most and request.truncate_tokens is not None
+        if request.pads_to_context:
+            return Prompt(self._room(request))
         tokens = max(1, min(tokens, most))
         if may_be_cut or not (source.hashable and count and count.ids) or count.tokens > most:
             return Prompt(tokens)
