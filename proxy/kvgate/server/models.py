@@ -2,9 +2,14 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
+
+import msgspec
+from cachetools import LRUCache
 
 from kvgate.backends.adapter import ServerInfo
 from kvgate.backends.backend import Backend
+from kvgate.backends.control import BackendError
 from kvgate.backends.fleet import Fleet, model_cards
 from kvgate.backends.monitor import REFRESH_WAIT_S
 from kvgate.backends.settings import EngineKind
@@ -14,6 +19,9 @@ from kvgate.server.refusals import no_backend
 from kvgate.tokenize.estimator import Estimator, Model
 from kvgate_policies.cost import hash_block_tokens_for
 
+_MAX_ALIASES = 256
+_LOAD_ADAPTER_S = 10.0
+
 
 class ModelCatalog:
     def __init__(self, fleet: Fleet, estimator: Estimator) -> None:
@@ -22,6 +30,8 @@ class ModelCatalog:
         self._servers: list[ServerInfo | None] = []
         self._models: dict[str, Model] = {}
         self._passes_any_name = False
+        self._aliases: LRUCache[str, Model] = LRUCache(_MAX_ALIASES)
+        """Names that vLLM takes and does not list."""
 
     def follow_fleet(self) -> None:
         """Catch up with what the fleet has discovered. Quick when that is nothing."""
@@ -30,6 +40,7 @@ class ModelCatalog:
         if servers == self._servers:
             return
         self._servers = servers
+        self._aliases.clear()
         names = [card["id"] for card in model_cards(backends)]
         self._models = {name: model for name in names if (model := _model(name, self._fleet.serving(name)))}
         # Only vLLM is known to insist on a listed name. Where every backend is alike, the others may judge.
@@ -45,15 +56,32 @@ class ModelCatalog:
         if model := self._known(name):
             return model
         await self._look_again()
-        if model := self._known(name):
+        if model := self._known(name) or (await self._offer(name) if name else None):
             return model
         # A backend may show its model before a key lets the gate list it, or be scaled to none for now.
         if not self._models or (name and self._fleet.expects(name)):
             raise no_backend()
-        message = f"The model `{(name or '')[:200]}` does not exist. GET /v1/models lists those that do."
-        if self._starting():
-            message += " A backend has not been reached yet, and its models are not known."
-        raise GateError(404, "model_not_found", message)
+        doubt = (
+            " A backend has not been reached yet, and its models are not known." if self._starting() else ""
+        )
+        raise unknown_model(name or "", doubt)
+
+    async def _offer(self, name: str) -> Model | None:
+        """vLLM may load an adapter when it first meets its name, or be set to take any name at all."""
+        backends = [each for each in self._fleet.configured if each.up and _is_vllm(each)]
+        verdicts = await asyncio.gather(*(_takes_name(backend, name) for backend in backends))
+        if not (takers := [backend for backend, takes in zip(backends, verdicts, strict=True) if takes]):
+            return None
+        await asyncio.wait([backend.monitor.refresh() for backend in takers], timeout=REFRESH_WAIT_S)
+        self.follow_fleet()
+        if name not in self._models:
+            # It stands for a model only if whichever backend of that model gets the request will take it.
+            for model in self._models.values():
+                serving = {backend for backend in self._fleet.serving(model.name) if backend.up}
+                if serving and serving.issubset(takers):
+                    self._aliases[name] = model
+                    break
+        return self._known(name)
 
     async def _look_again(self) -> None:
         """An adapter may have been loaded, or a backend have come up, since the last look."""
@@ -68,8 +96,26 @@ class ModelCatalog:
 
     def _known(self, name: str | None) -> Model | None:
         if name and (name in self._models or not self._passes_any_name):
-            return self._models.get(name)
+            return self._models.get(name) or self._aliases.get(name)
         return next(iter(self._models.values()), None)
+
+
+def unknown_model(name: str, doubt: str = "") -> GateError:
+    message = f"The model `{name[:200]}` does not exist. GET /v1/models lists those that do.{doubt}"
+    return GateError(404, "model_not_found", message)
+
+
+def _is_vllm(backend: Backend) -> bool:
+    return backend.facts is not None and backend.facts.kind is EngineKind.VLLM
+
+
+async def _takes_name(backend: Backend, name: str) -> bool:
+    """`/tokenize` looks a name up as generation does, and needs no GPU."""
+    with suppress(BackendError, TimeoutError):
+        async with asyncio.timeout(_LOAD_ADAPTER_S):
+            body = msgspec.json.encode({"model": name, "prompt": "."})
+            return (await backend.tokenize(body, backend.settings.authorization))[0] == 200
+    return False
 
 
 def _model(name: str, backends: Sequence[Backend]) -> Model | None:
@@ -83,4 +129,5 @@ def _model(name: str, backends: Sequence[Backend]) -> Model | None:
         max(pool.max_model_len for pool in pools),
         hash_block_tokens_for(pool.block_tokens for pool in pools),
         all(each.kind is EngineKind.VLLM for each in servers),
+        frozenset().union(*(each.open_ended for each in servers)),
     )

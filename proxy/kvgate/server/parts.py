@@ -59,10 +59,17 @@ class MergedRelay:
         self._bodies = [b""] * len(split.runs)
         self._headers: CIMultiDict[str] = CIMultiDict()
         self._error: web.Response | None = None
+        self._parts_named = 0
 
     @property
     def started(self) -> bool:
         return self._client.response is not None
+
+    def name_part(self, headers: CIMultiDict[str]) -> None:
+        """Older vLLM makes its own ids of this header, and fails a request whose id is already running."""
+        if self._parts_named and (request_id := headers.get("x-request-id")):
+            headers["x-request-id"] = f"{request_id}-part{self._parts_named}"
+        self._parts_named += 1
 
     async def take_events(self, part: int, events: bytes) -> None:
         if not self._client.write(self._merger.feed(part, events)):

@@ -1,16 +1,22 @@
-"""Requests that cost no GPU work, and so never meet the scheduler."""
+"""Requests that never meet the scheduler: they cost no GPU work, or the operator has opened their route."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from random import uniform
 
 import msgspec
 from aiohttp import web
 
+from kvgate.backends.adapter import Card
 from kvgate.backends.backend import Backend
 from kvgate.backends.fleet import Fleet, model_cards
-from kvgate.routes.table import Handling, stored_response_id
+from kvgate.protocol.errors import GateError
+from kvgate.routes.table import MODEL, MODELS, Handling, Route, model_id, stored_response_id
 from kvgate.server.connections import Connections
 from kvgate.server.context import RequestContext
 from kvgate.server.keys import BackendKeys
+from kvgate.server.models import unknown_model
 from kvgate.server.origins import Origins
 from kvgate.server.refusals import no_backend
 from kvgate.server.stored import StoredResponses
@@ -34,22 +40,57 @@ class Passthrough:
         self._stored = stored
         self._keys = keys
         self._origins = origins
+        self._in_flight: Counter[tuple[str, str]] = Counter()
 
     async def list_models(self, context: RequestContext) -> web.Response:
+        return self._json(context, {"object": "list", "data": await self._cards(context)})
+
+    async def _describe_model(self, context: RequestContext) -> web.Response:
+        name = model_id(context.http.rel_url.raw_path)
+        for card in await self._cards(context):
+            if card["id"] == name:
+                return self._json(context, card)
+        raise unknown_model(name)
+
+    async def _cards(self, context: RequestContext) -> list[Card]:
         """The models of every backend that is open to the client."""
         backends = await self._open_to(context, self._fleet.configured)
         await self._fleet.refresh_models()
         if not (cards := model_cards(backends)):
             raise no_backend()
         if "Origin" in context.http.headers:  # A plain GET has had no preflight to learn from.
-            with await self._connections.send_to_any(context, backends, "GET", context.target) as reply:
+            with await self._connections.send_to_any(context, backends, "GET", MODELS.path) as reply:
                 self._origins.learn(context.http, reply.headers)
-        body = msgspec.json.encode({"object": "list", "data": cards})
+        return cards
+
+    def _json(self, context: RequestContext, value: object) -> web.Response:
+        body = msgspec.json.encode(value)
         headers = context.explanation() | self._origins.headers_for(context.http)
         return web.Response(body=body, content_type="application/json", headers=headers)
 
     async def forward(self, context: RequestContext) -> web.StreamResponse:
         """Carry a backend's reply to the client. If no backend has what is asked for, one of them says so."""
+        if context.route is MODEL:
+            return await self._describe_model(context)
+        with self._slot(context.route):
+            return await self._carry(context)
+
+    @contextmanager
+    def _slot(self, route: Route) -> Iterator[None]:
+        key, limit = (route.method, route.path), route.max_in_flight
+        if limit is None:
+            yield
+            return
+        if self._in_flight[key] >= limit:
+            message = f"This route takes {limit} requests at once (routes.max_in_flight). Retry shortly."
+            raise GateError(429, "route_busy", message, {"max_in_flight": limit}, uniform(1, 3))
+        self._in_flight[key] += 1
+        try:
+            yield
+        finally:
+            self._in_flight[key] -= 1
+
+    async def _carry(self, context: RequestContext) -> web.StreamResponse:
         http = context.http
         backends = await self._open_to(context, await self._backends_for(context))
         with await self._connections.send_to_any(

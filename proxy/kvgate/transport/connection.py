@@ -216,6 +216,8 @@ class Connection(asyncio.Protocol):
             reply.reason = ""
             reply.headers.clear()
             return
+        if any(coding.lower() != "chunked" for coding in reply.headers.getall("Transfer-Encoding", ())):
+            raise Broken("a transfer coding that the gate did not offer to decode")
         if not reply.reason.isprintable():
             reply.reason = ""
         reply.begin(status)

@@ -1,0 +1,129 @@
+"""Asks an engine whether it would reject a request, before that request waits or has chunks prefilled.
+
+No engine has a route that only validates. But each checks a request before it queues it, so a copy with
+one more fault, of the kind that is checked last, costs no GPU work and tells whether there is an earlier
+one. The copy's reply is never shown: the request itself is then sent, and gets the engine's own error.
+"""
+
+import asyncio
+import logging
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from time import monotonic
+
+from aiohttp import web
+from cachetools import LRUCache, TTLCache
+
+from kvgate.backends.adapter import DRY_RUN_MARK, DryRun
+from kvgate.backends.backend import Backend
+from kvgate.backends.fleet import Fleet
+from kvgate.protocol.errors import GateError
+from kvgate.routes.loose import pack
+from kvgate.routes.usage import status_in_stream
+from kvgate.server.connections import Connections
+from kvgate.server.context import RequestContext
+from kvgate.transport.errors import UpstreamError
+from kvgate_policies.request import Outcome
+
+logger = logging.getLogger(__name__)
+
+_TIMEOUT_S = 2.0
+_REST_S = 60.0
+_MAX_KINDS = 4096
+_MAX_BACKENDS = 4096
+_REJECTIONS = (400, 404, 422)
+# In a stream, the error would come after a 200, and with a traceback in the engine's log.
+_PLAIN_REPLY = {"stream": False, "stream_options": None, "store": False}
+
+
+@dataclass(slots=True)
+class _Kind:
+    """Requests with the same options. Once the engine has found no fault in one, no other is tried."""
+
+    is_valid: bool = False
+    asking: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class DryRuns:
+    def __init__(self, fleet: Fleet, connections: Connections) -> None:
+        self._fleet = fleet
+        self._connections = connections
+        self._kinds: LRUCache[Hashable, _Kind] = LRUCache(_MAX_KINDS)
+        self._resting: TTLCache[str, None] = TTLCache(_MAX_BACKENDS, _REST_S, monotonic)
+
+    def is_due(self, context: RequestContext) -> bool:
+        if context.parsed.options_digest is None:
+            return False
+        kind = self._kinds.get(_kind_of(context))
+        return kind is None or not kind.is_valid
+
+    async def reject(self, context: RequestContext) -> web.StreamResponse | None:
+        """Give the client the engine's error, or return None if there is no sign of one."""
+        kind = self._kinds.setdefault(_kind_of(context), _Kind())
+        async with kind.asking:
+            if kind.is_valid or (judge := self._judge(context)) is None:
+                return None
+            is_valid = await self._try(context, *judge)
+            kind.is_valid = bool(is_valid)
+        return await self._send_for_its_error(context, judge[0]) if is_valid is False else None
+
+    def _judge(self, context: RequestContext) -> tuple[Backend, DryRun] | None:
+        """Of those that might get the request, the one with the longest context."""
+        for backend in self._fleet.serving(context.model.name):
+            adapter, info = backend.monitor.adapter, backend.facts
+            if not (backend.up and adapter and info) or backend.name in self._resting:
+                continue
+            is_longest = any(
+                pool.max_model_len == context.model.max_model_len for pool in info.pools.values()
+            )
+            is_judge = backend.name == context.pinned_to if context.pinned_to else is_longest
+            if is_judge and (dry_run := adapter.dry_run(info)):
+                return backend, dry_run
+        return None
+
+    async def _try(self, context: RequestContext, backend: Backend, dry_run: DryRun) -> bool | None:
+        """Whether the added fault was the first that the engine found. None if that cannot be told."""
+        # Of two equal keys, the last wins.
+        added = pack(_PLAIN_REPLY | dict(dry_run.fields))
+        body = b",".join((context.body.rstrip().removesuffix(b"}"), added))
+        try:
+            async with asyncio.timeout(_TIMEOUT_S):
+                sending = self._connections.send(context, backend, dry_run.rank, "POST", context.target, body)
+                with await sending as reply:
+                    error = await reply.read(len(body) * 16 + (1 << 20))  # An error may quote the request.
+        except (TimeoutError, UpstreamError, GateError):
+            self._rest(backend, "it gave no reply in time")
+            return None
+        if reply.status not in _REJECTIONS:
+            self._rest(backend, f"it answered {reply.status}")
+            return None
+        return b"%d" % DRY_RUN_MARK in error
+
+    async def _send_for_its_error(self, context: RequestContext, backend: Backend) -> web.StreamResponse:
+        record, relay = context.record, context.relay
+        with await self._connections.send_to_any(
+            context, [backend], "POST", context.target, context.body
+        ) as reply:
+            record.status = reply.status
+            if reply.status == 200:
+                # At once, so that no run of misjudged requests can get round the queue.
+                self._rest(backend, "it rejected a copy of a request, and not the request")
+            await relay.carry(reply, context.explanation())
+        if reply.status == 200 and reply.is_event_stream and status_in_stream(relay.tail) != 200:
+            record.status = 400  # The error came after the 200, and the dry run was right.
+            self._resting.pop(backend.name, None)
+        record.outcome = Outcome.of_status(record.status)
+        return await relay.finish()
+
+    def _rest(self, backend: Backend, why: str) -> None:
+        logger.debug("%s gets no dry runs for %g s: %s", backend.name, _REST_S, why)
+        self._resting[backend.name] = None
+
+
+def _kind_of(context: RequestContext) -> Hashable:
+    """Lengths count only by whether they pass the context. What follows is for the engine to say."""
+    cost, limit = context.record.cost, context.model.max_model_len
+    assert cost is not None
+    prompt, answer = cost.longest_prompt_tokens, context.parsed.max_tokens or 0
+    too_long = prompt >= limit, answer > limit, prompt + answer > limit
+    return context.model, context.route.path, context.parsed.options_digest, cost.exact, too_long
