@@ -133,6 +133,7 @@ async def test_the_engines_objection_to_a_later_part_fails_the_whole(splitting):
     answer, direct = await send(gate, body=body), await send(engine, body=body)
     assert (answer.status, answer.json) == (400, direct.json)
 
+    await send(gate, body=completion(6, PROMPTS, stream=True))  # After this, its kind gets no dry run.
     streamed = await send(gate, body=body | {"stream": True})
     assert "status 400" in streamed.events[-2]["error"]["message"]
     await until_empty(gate, engine)
