@@ -11,7 +11,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from time import monotonic
 
-from aiohttp import web
 from cachetools import LRUCache, TTLCache
 
 from kvgate.backends.adapter import DRY_RUN_MARK, DryRun
@@ -22,7 +21,10 @@ from kvgate.routes.loose import pack
 from kvgate.routes.usage import status_in_stream
 from kvgate.server.connections import Connections
 from kvgate.server.context import RequestContext
+from kvgate.server.parts import PartRelay
 from kvgate.transport.errors import UpstreamError
+from kvgate.transport.progress import Progress
+from kvgate.transport.relay import Relay
 from kvgate_policies.request import Outcome
 
 logger = logging.getLogger(__name__)
@@ -51,21 +53,35 @@ class DryRuns:
         self._kinds: LRUCache[Hashable, _Kind] = LRUCache(_MAX_KINDS)
         self._resting: TTLCache[str, None] = TTLCache(_MAX_BACKENDS, _REST_S, monotonic)
 
-    def is_due(self, context: RequestContext) -> bool:
+    async def objector(self, context: RequestContext, body: bytes) -> Backend | None:
+        """The backend that would reject this body, if there is a sign of one."""
         if context.parsed.options_digest is None:
-            return False
-        kind = self._kinds.get(_kind_of(context))
-        return kind is None or not kind.is_valid
-
-    async def reject(self, context: RequestContext) -> web.StreamResponse | None:
-        """Give the client the engine's error, or return None if there is no sign of one."""
-        kind = self._kinds.setdefault(_kind_of(context), _Kind())
+            return None
+        if (kind := self._kinds.get(key := _kind_of(context))) is None:
+            kind = self._kinds[key] = _Kind()
         async with kind.asking:
             if kind.is_valid or (judge := self._judge(context)) is None:
                 return None
-            is_valid = await self._try(context, *judge)
+            is_valid = await self._try(context, body, *judge)
             kind.is_valid = bool(is_valid)
-        return await self._send_for_its_error(context, judge[0]) if is_valid is False else None
+        return judge[0] if is_valid is False else None
+
+    async def relay_error(
+        self, context: RequestContext, backend: Backend, body: bytes, relay: Relay | PartRelay
+    ) -> Outcome:
+        """Send the request itself, past the queue, so that the client gets the engine's own words."""
+        record = context.record
+        with await self._connections.send_to_any(context, [backend], "POST", context.target, body) as reply:
+            record.status = reply.status
+            if reply.status == 200:
+                # At once, so that no run of misjudged requests can get round the queue.
+                self._rest(backend, "it rejected a copy of a request, and not the request")
+            unheeded = Progress(context.route.dialect, lambda: None, lambda events: None)
+            await relay.carry(reply, context.explanation(), unheeded)
+        if reply.status == 200 and reply.is_event_stream and status_in_stream(relay.tail) != 200:
+            record.status = 400  # The error came after the 200, and the dry run was right.
+            self._resting.pop(backend.name, None)
+        return Outcome.of_status(record.status)
 
     def _judge(self, context: RequestContext) -> tuple[Backend, DryRun] | None:
         """Of those that might get the request, the one with the longest context."""
@@ -81,11 +97,13 @@ class DryRuns:
                 return backend, dry_run
         return None
 
-    async def _try(self, context: RequestContext, backend: Backend, dry_run: DryRun) -> bool | None:
+    async def _try(
+        self, context: RequestContext, body: bytes, backend: Backend, dry_run: DryRun
+    ) -> bool | None:
         """Whether the added fault was the first that the engine found. None if that cannot be told."""
         # Of two equal keys, the last wins.
         added = pack(_PLAIN_REPLY | dict(dry_run.fields))
-        body = b",".join((context.body.rstrip().removesuffix(b"}"), added))
+        body = b",".join((body.rstrip().removesuffix(b"}"), added))
         try:
             async with asyncio.timeout(_TIMEOUT_S):
                 sending = self._connections.send(context, backend, dry_run.rank, "POST", context.target, body)
@@ -98,22 +116,6 @@ class DryRuns:
             self._rest(backend, f"it answered {reply.status}")
             return None
         return b"%d" % DRY_RUN_MARK in error
-
-    async def _send_for_its_error(self, context: RequestContext, backend: Backend) -> web.StreamResponse:
-        record, relay = context.record, context.relay
-        with await self._connections.send_to_any(
-            context, [backend], "POST", context.target, context.body
-        ) as reply:
-            record.status = reply.status
-            if reply.status == 200:
-                # At once, so that no run of misjudged requests can get round the queue.
-                self._rest(backend, "it rejected a copy of a request, and not the request")
-            await relay.carry(reply, context.explanation())
-        if reply.status == 200 and reply.is_event_stream and status_in_stream(relay.tail) != 200:
-            record.status = 400  # The error came after the 200, and the dry run was right.
-            self._resting.pop(backend.name, None)
-        record.outcome = Outcome.of_status(record.status)
-        return await relay.finish()
 
     def _rest(self, backend: Backend, why: str) -> None:
         logger.debug("%s gets no dry runs for %g s: %s", backend.name, _REST_S, why)

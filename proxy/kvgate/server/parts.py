@@ -8,6 +8,7 @@ from time import monotonic
 from aiohttp import web
 from multidict import CIMultiDict
 
+from kvgate.backends.adapter import DRY_RUN_MARK
 from kvgate.routes.split import Split
 from kvgate.routes.usage import TAIL_BYTES
 from kvgate.transport.downstream import Downstream
@@ -67,6 +68,8 @@ class MergedRelay:
 
     def name_part(self, headers: CIMultiDict[str]) -> None:
         """Older vLLM makes its own ids of this header, and fails a request whose id is already running."""
+        if headers.get("x-data-parallel-rank") == str(DRY_RUN_MARK):
+            return  # The reply's id is made of the first name, so a dry run must not use that up.
         if self._parts_named and (request_id := headers.get("x-request-id")):
             headers["x-request-id"] = f"{request_id}-part{self._parts_named}"
         self._parts_named += 1
