@@ -154,6 +154,8 @@ class Request:
     """Where it runs, once admitted."""
     cached_tokens: int = 0
     """How much of its prompts that endpoint was believed to have cached, before any chunk."""
+    generated_tokens: int = 0
+    """Over all its outputs, by the engine's steps if not by its count. Set when it is released."""
     attempts: int = 0
     serial: int = field(default_factory=count().__next__)
 

@@ -23,12 +23,13 @@ FIELDS = {
         (inspect.type_info(TenantSettings), "tenants.NAME."),
     )
     for key, field in leaves(section, prefix)
-    if not key.startswith("backends[].engine.")
+    if not any(section in key for section in ("backends[].engine.", ".slo."))
 }
+OVERRIDES = {"backends[].engine", "models.NAME.slo", "classes.NAME.slo", "tenants.NAME.slo"}
 
 
 def test_every_key_is_listed_and_no_other():
-    assert set(ROWS) - {"backends[].engine"} == set(FIELDS)
+    assert set(ROWS) == set(FIELDS) | OVERRIDES
 
 
 def test_every_default_is_right():

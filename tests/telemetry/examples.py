@@ -9,7 +9,7 @@ from kvgate_policies.cost import Cost, Prompt
 from kvgate_policies.endpoint.info import EndpointId, EndpointMetrics
 from kvgate_policies.request import Outcome, Priority, Usage
 from kvgate_policies.settings import Slo
-from kvgate_policies.stats import ClassReport, PoolReport, Report
+from kvgate_policies.stats import ClassReport, ModelReport, PoolReport, Report
 
 SLO = Slo(ttft_s=1, ttft_per_prompt_token_s=0.001, tpot_s=0.1, stall_s=2)
 POOL_ID = EndpointId("http://127.0.0.1:8000")
@@ -35,8 +35,19 @@ POOL = PoolReport(
     working_set_tokens=44_000,
     session_hit_rate=0.96,
 )
-REPORT = Report(pools=[POOL], queue={}, longest_waiters=[], demand_ratio=0.5)
-BACKED_UP = replace(REPORT, queue={Priority.STANDARD: ClassReport(30, 9_000, 45.0)}, demand_ratio=2.0)
+REPORT = Report(
+    pools=[POOL],
+    queue={},
+    longest_waiters=[],
+    demand_ratio=0.5,
+    models=[ModelReport("model", 1, 0.5, 0, 0.0, 0)],
+)
+BACKED_UP = replace(
+    REPORT,
+    queue={Priority.STANDARD: ClassReport(30, 9_000, 45.0)},
+    demand_ratio=2.0,
+    models=[ModelReport("model", 1, 2.0, 30, 45.0, 0)],
+)
 
 BACKEND = BackendStatus(
     name=POOL_ID.backend,
@@ -65,6 +76,7 @@ COMPLETED = RequestRecord(
     request_id="request-1",
     route="/v1/chat/completions",
     model="model",
+    slo=SLO,
     streamed=True,
     cost=Cost([Prompt(1000)]),
     pool=POOL_ID,

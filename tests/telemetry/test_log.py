@@ -2,6 +2,7 @@ import json
 import os
 import re
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,9 @@ def test_a_line_gives_the_price_the_wait_and_the_reason(observed):
     observed.finish(waited_for=Wait.MEMORY, traceparent=f"00-{'ab' * 16}-{'cd' * 8}-01")
     observed.finish(REFUSED)
     served, refused = observed.log_lines()
+    assert datetime.fromisoformat(served.pop("time")).timestamp() == pytest.approx(
+        served["arrived_at"], abs=0.002
+    )
     assert served.pop("arrived_at") == pytest.approx(refused["arrived_at"] - 5.5, abs=2)
     assert served == {
         "kvgate_log": 1,
@@ -41,6 +45,7 @@ def test_a_line_gives_the_price_the_wait_and_the_reason(observed):
         "answer_tokens": 101,
         "wait_s": 0.25,
         "duration_s": 5.5,
+        "estimated": ["cached_tokens"],
         "status": 200,
         "waited_for": "memory",
         "backend": "http://127.0.0.1:8000",

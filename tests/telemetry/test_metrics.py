@@ -9,7 +9,7 @@ from kvgate.telemetry.traffic_metrics import MAX_TENANTS, OTHER_TENANTS
 from kvgate_policies.cost import Cost, Prompt
 from kvgate_policies.decisions import Reason
 from kvgate_policies.request import Outcome, Usage, Wait
-from tests.telemetry.examples import BACKED_UP, COMPLETED, DOWN, POOL, POOL_ID, REFUSED, REPORT, SLO
+from tests.telemetry.examples import BACKED_UP, COMPLETED, DOWN, POOL, POOL_ID, REFUSED, REPORT
 
 DOCS = Path(__file__).parents[2] / "docs" / "metrics.md"
 OF_POOL = {"backend": POOL_ID.backend, "engine": "0"}
@@ -80,7 +80,7 @@ def test_a_refusal_is_a_miss_that_serves_no_tokens(observed):
     ],
 )
 def test_service_levels(changes, on_time):
-    assert replace(COMPLETED, **changes).was_on_time(SLO) is on_time
+    assert replace(COMPLETED, **changes).was_on_time() is on_time
 
 
 def test_tenants_beyond_the_limit_share_one_series(observed):
@@ -100,6 +100,7 @@ async def test_a_tenants_name_cannot_break_the_page(observed, admin):
 
 def test_the_docs_list_every_metric_with_its_type_and_labels(observed):
     observed.finish(would=Wait.MEMORY)
+    observed.finish(REFUSED)
     exported = {
         (
             family.name + ("_total" if family.type == "counter" else ""),

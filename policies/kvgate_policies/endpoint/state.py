@@ -244,7 +244,7 @@ class Endpoint:
             self.sampler.on_end(request, decode, generated, now_s, completed=completed, counted=bool(usage))
         self._free(request, generated)
         self.prefixes.shrink_to(self.config.blocks)
-        request.endpoint = None
+        request.endpoint, request.generated_tokens = None, round(generated * allocation.sequences)
         return allocation.prompt_tokens + generated * allocation.sequences
 
     def check_invariants(self) -> None:

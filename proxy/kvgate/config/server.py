@@ -4,10 +4,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from kvgate_policies.limits import Limits
 from kvgate_policies.request import Tenant
-from kvgate_policies.settings import PositiveCount, PositiveSeconds
+from kvgate_policies.settings import PositiveCount, PositiveSeconds, SloOverrides
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
+Limit = Annotated[int, Meta(gt=0, le=10**15)]
+PriorityName = Literal["interactive", "standard", "batch"]
 
 
 class ServerSettings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -51,8 +54,20 @@ class TenantSettings(Struct, frozen=True, forbid_unknown_fields=True):
     key_file: str | None = None
     """A file with one key on each line. A line that starts with `#` is a comment."""
     weight: Annotated[float, Meta(ge=1e-3, le=1e6)] = 1.0
-    max_priority: Literal["interactive", "standard", "batch"] = "interactive"
+    max_priority: PriorityName = "interactive"
     pool_share: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    default_priority: PriorityName = "standard"
+    """The class of a request that has no `x-priority`."""
+    slo: SloOverrides | None = None
+    models: tuple[str, ...] | None = None
+    """The only ones that it may use or see. None is all."""
+    max_concurrent: Limit | None = None
+    requests_per_minute: Limit | None = None
+    tokens_per_minute: Limit | None = None
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.max_concurrent, self.requests_per_minute, self.tokens_per_minute)
 
     def tenant(self, name: str) -> Tenant:
-        return Tenant(name, self.weight, self.pool_share)
+        return Tenant(name, self.weight, self.pool_share, self.slo)

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from kvgate.protocol.dialect import Dialect
-from kvgate_policies.decisions import Reason, Refusal
+from kvgate_policies.decisions import Congestion, Reason, Refusal
 
-# Older SDKs ignore a longer hint, and retry at once.
+# Older SDKs ignore a longer hint, and retry at once. Only a tenant's rate is known well enough to give one.
 _MAX_RETRY_AFTER_S = 60.0
 
 _STATUS_BY_REASON = {
@@ -19,6 +19,7 @@ _STATUS_BY_REASON = {
     Reason.QUARANTINED: 429,
     Reason.NEVER_FITS: 400,
     Reason.SCRATCH: 400,
+    Reason.MODEL_GONE: 404,
     Reason.NO_BACKEND: 503,
     Reason.SHUTTING_DOWN: 503,
 }
@@ -49,6 +50,7 @@ class GateError(Exception):
         self.message = message
         self.figures = figures or {}
         self.retry_after_s = retry_after_s
+        self.congestion: Congestion | None = None
 
     def __str__(self) -> str:
         return self.message
@@ -56,12 +58,20 @@ class GateError(Exception):
     @classmethod
     def from_refusal(cls, refusal: Refusal) -> Self:
         status = _STATUS_BY_REASON.get(refusal.reason, 400 if refusal.retry_after_s is None else 429)
-        return cls(status, refusal.reason.value, refusal.message, refusal.figures, refusal.retry_after_s)
+        error = cls(status, refusal.reason.value, refusal.message, refusal.figures, refusal.retry_after_s)
+        error.congestion = refusal.congestion
+        return error
+
+    @property
+    def told_wait_s(self) -> float | None:
+        if self.retry_after_s is None:
+            return None
+        longest_s = math.inf if self.code == Reason.TOKEN_RATE_LIMIT else _MAX_RETRY_AFTER_S
+        return min(max(self.retry_after_s, 0.001), longest_s)
 
     def headers(self) -> dict[str, str]:
         headers = {"Content-Type": "application/json"}
-        if self.retry_after_s is not None:
-            wait_s = min(max(self.retry_after_s, 0.001), _MAX_RETRY_AFTER_S)
+        if (wait_s := self.told_wait_s) is not None:
             headers["Retry-After"] = str(math.ceil(wait_s))
             # The SDKs prefer this one, which keeps the jitter that whole seconds would lose.
             headers["Retry-After-Ms"] = str(math.ceil(wait_s * 1000))

@@ -9,6 +9,7 @@ from multidict import CIMultiDict
 
 from kvgate.backends.adapter import STEERING_HEADERS
 from kvgate.backends.backend import Backend
+from kvgate.protocol.dialect import Dialect
 from kvgate.routes.parsed import ParsedRequest
 from kvgate.routes.table import Route
 from kvgate.server.keys import Account
@@ -35,6 +36,7 @@ class RequestContext:
         "client_timeout_s",
         "http",
         "key_is_ours",
+        "limit_headers",
         "merged",
         "model",
         "parsed",
@@ -56,7 +58,11 @@ class RequestContext:
         self.key_is_ours = key_is_ours
         """The client's key is the gate's to check, and must not reach an engine."""
         self.arrived_s = monotonic()
-        self.client_timeout_s = _seconds(http.headers.get("x-stainless-read-timeout"))
+        self.client_timeout_s = _seconds(
+            http.headers.get("x-stainless-read-timeout") or http.headers.get("x-stainless-timeout")
+        )
+        """Python's SDKs send the first, and JavaScript's the second."""
+        self.limit_headers: dict[str, str] = {}
         self.body = b""
         self.pinned_to: str | None = None
         self.record = RequestRecord(
@@ -138,7 +144,9 @@ class RequestContext:
     def explanation(self) -> dict[str, str]:
         """Reply headers. Cache hits and chunks stay out: they would tell what others have sent."""
         record = self.record
-        headers = {"x-request-id": record.request_id}
+        headers = {"x-request-id": record.request_id, **self.limit_headers}
+        if self.route.dialect is Dialect.ANTHROPIC:
+            headers["request-id"] = record.request_id
         if (cost := record.cost) is not None:
             limit = "" if cost.max_tokens is None else f", answer_limit={cost.max_tokens}"
             prompt = "prompt_tokens" if cost.exact else "prompt_tokens_estimate"
@@ -149,16 +157,26 @@ class RequestContext:
             headers["x-kvgate-would"] = record.would.value
         return headers
 
-    def note_stream(self, request: Request, progress: Progress) -> None:
+    def note_stream(self, progress: Progress) -> None:
         record = self.record
-        record.events += request.events
         record.stall_s = max(record.stall_s, progress.worst_gap_s)
         if record.first_token_s is None and progress.first_token_s is not None:
             record.first_token_s = progress.first_token_s - self.arrived_s
 
-    def note_session(self, request: Request) -> None:
-        self.record.session_serial = request.session_serial
-        self.record.is_resident = request.session_endpoint is not None
+    def note_ended(self, request: Request) -> None:
+        """What the scheduler knew of it, or of one of its parts."""
+        record = self.record
+        record.slo, record.is_background = request.slo, request.is_background
+        record.session_serial, record.is_resident = (
+            request.session_serial,
+            request.session_endpoint is not None,
+        )
+        record.estimated_cached_tokens += request.cached_tokens
+        record.estimated_answer_tokens += request.events if request.streamed else request.generated_tokens
+
+    def note_cached(self, tokens: int | None) -> None:
+        if tokens is not None:
+            self.record.counted_cached_tokens = (self.record.counted_cached_tokens or 0) + tokens
 
     def note_usage(self, usage: Usage) -> None:
         if (so_far := self.record.usage) is not None:

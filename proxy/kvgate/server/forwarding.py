@@ -70,7 +70,7 @@ class Forwarder:
         """Send a request whole, or in parts if it is a list that is too big to run at once."""
         if context.parsed.listing and len(runs := await self._partition(request)) > 1:
             return await self._forward_in_parts(context, request.cost, runs)
-        with Submission(self._driver, request) as submission:
+        with Submission(self._driver, request, context.note_ended) as submission:
             await self._run(context, submission, context.body, context.relay)
         return await context.relay.finish()
 
@@ -87,7 +87,7 @@ class Forwarder:
         async def update_cost() -> None:
             self._driver.update_cost(request, context.effective_cost(await count()))
 
-        with Submission(self._driver, request) as submission:
+        with Submission(self._driver, request, context.note_ended) as submission:
             counting = asyncio.create_task(update_cost())
             try:
                 await self._run(context, submission, context.body, context.relay)
@@ -118,7 +118,7 @@ class Forwarder:
         async def run_part(part: int) -> Outcome:
             body = split.bodies[part]
             request = context.scheduler_request(cost_of_part(cost, runs[part]), body, committed=part > 0)
-            with Submission(self._driver, request, on_start=admitted.set) as submission:
+            with Submission(self._driver, request, context.note_ended, on_start=admitted.set) as submission:
                 await self._run(context, submission, body, PartRelay(merged, part))
             return submission.outcome
 
@@ -145,7 +145,6 @@ class Forwarder:
                         raise
         finally:
             context.record.outcome = submission.outcome
-            context.note_session(submission.request)
 
     async def _wait_for_start(self, context: RequestContext, submission: Submission) -> Start:
         record, request, since_s = context.record, submission.request, monotonic()
@@ -188,6 +187,9 @@ class Forwarder:
             )
             with await sending as reply:
                 counts = find_counts(await reply.read())
+            if counts and not submission.has_cache_count:  # Later hits are on the gate's own chunks.
+                context.note_cached(counts.cached_tokens)
+                submission.has_cache_count = True
             if reply.status >= 500:
                 outcome = _report_error(backend, reply.status)
             self._driver.chunk_ended(
@@ -239,7 +241,7 @@ class Forwarder:
             raise
         finally:
             backend.ended(request, submission.outcome)
-            context.note_stream(request, progress)
+            context.note_stream(progress)
             self._note_stored_response(context, submission, backend)
 
     def _settle(
@@ -262,6 +264,8 @@ class Forwarder:
         if (counts := context.route.read_usage(tail)) is not None:
             submission.usage = counts.usage
             context.note_usage(counts.usage)
+            if not submission.has_cache_count:
+                context.note_cached(counts.cached_tokens)
             if context.record.parts == 1:
                 stored_id = context.route.read_stored_id(context.relay.opening)
                 self._estimator.learn(context.parsed, context.model, counts.usage, stored_id)

@@ -19,7 +19,8 @@ from kvgate.server.context import RequestContext
 from kvgate.server.deadline import in_time
 from kvgate.server.forwarding import Forwarder
 from kvgate.server.keys import Accounts, BackendKeys
-from kvgate.server.models import ModelCatalog
+from kvgate.server.limits import Limiters
+from kvgate.server.models import ModelCatalog, unknown_model
 from kvgate.server.origins import Origins
 from kvgate.server.passthrough import Passthrough
 from kvgate.server.refusals import as_gate_error, error_response
@@ -58,6 +59,7 @@ class Handler:
         self._forwarder = forwarder
         self._telemetry = telemetry
         self._backend_keys = BackendKeys()
+        self._limiters = Limiters()
         self._origins = Origins()
         self._passthrough = Passthrough(
             fleet, connections, estimator, stored, self._backend_keys, self._origins
@@ -89,7 +91,7 @@ class Handler:
         if context.http.method == "OPTIONS":  # A browser's preflight has no key, and the engine sets CORS.
             return await self._passthrough.forward(context)
         await in_time(context, self._authenticate(context))
-        if context.route is MODELS and len(self._fleet.backends) > 1:
+        if context.route is MODELS and (len(self._fleet.backends) > 1 or context.account.models is not None):
             return await self._passthrough.list_models(context)
 
         with self._intake.upload(context.http) as upload:
@@ -99,7 +101,7 @@ class Handler:
             try:
                 await in_time(context, self._parse(context))
             except GateError:
-                if not self.observing:
+                if not self.observing or context.account.models is not None:
                     raise
                 return await self._passthrough.forward(context)
             await in_time(context, self._check_access(context))
@@ -109,17 +111,18 @@ class Handler:
                 cost = await in_time(context, self._count(context))
                 request = context.scheduler_request(cost, context.body)
 
-        if is_upper_bound:
-            count = partial(self._count, context)
-            return await self._forwarder.forward_while_counting(context, request, count)
-        return await self._forwarder.forward(context, request)
+        with self._limiters.hold(context, request.cost, observing=self.observing):
+            if is_upper_bound:
+                count = partial(self._count, context)
+                return await self._forwarder.forward_while_counting(context, request, count)
+            return await self._forwarder.forward(context, request)
 
     async def _authenticate(self, context: RequestContext) -> None:
         headers, record = context.http.headers, context.record
         context.account = self.accounts.identify(headers)
         if not context.key_is_ours:
             await self._backend_keys.require(context.authorization, self._fleet.backends.values())
-        record.tenant = context.account.tenant.name
+        record.tenant, record.key_id = context.account.tenant.name, context.account.key_id
         record.priority = context.account.priority_for(headers.get("x-priority"), lenient=self.observing)
 
     async def _parse(self, context: RequestContext) -> None:
@@ -128,7 +131,11 @@ class Handler:
         if self._keys_may_differ(context) and (locked := self._fleet.awaiting_key(parsed.model)):
             # A backend that wants a key lists its models only once a client's key has opened it.
             await self._backend_keys.accepting(context.authorization, locked)
+        if parsed.model and not context.account.may_use(parsed.model):
+            raise unknown_model(parsed.model)
         context.model = await self._models.find(parsed.model)
+        if not context.account.may_use(context.model.name):
+            raise unknown_model(parsed.model or "")
         context.record.model, context.record.streamed = context.model.name, parsed.streamed
 
     async def _check_access(self, context: RequestContext) -> None:
@@ -152,7 +159,10 @@ class Handler:
         if (cost := self._estimator.estimate(context.parsed, context.model)) is None:
             return None
         context.record.cost, request = cost, context.scheduler_request(cost, context.body)
-        return request if cost.exact or self._forwarder.can_start_uncounted(request) else None
+        may_start = cost.exact or (
+            context.account.limits.tokens_per_minute is None and self._forwarder.can_start_uncounted(request)
+        )
+        return request if may_start else None
 
     async def _count(self, context: RequestContext) -> Cost:
         tokenize = partial(self._connections.tokenize, context)
@@ -165,6 +175,7 @@ class Handler:
             record.outcome = Outcome.FAILED
         else:
             record.refusal_code = error.code
+            record.retry_after_s, record.congestion = error.told_wait_s, error.congestion
         if relay.started:
             return await relay.fail(error.event(context.route.dialect))
         record.status = error.status

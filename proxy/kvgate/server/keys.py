@@ -21,6 +21,7 @@ from kvgate.config.server import TenantSettings
 from kvgate.protocol.errors import GateError
 from kvgate.protocol.text import escaped
 from kvgate.server.refusals import no_backend
+from kvgate_policies.limits import Limits
 from kvgate_policies.request import Priority, Tenant
 
 _SECRET = os.urandom(32)
@@ -36,13 +37,20 @@ _DISTRUST_S = 5.0
 class Account(NamedTuple):
     tenant: Tenant
     max_priority: Priority = Priority.INTERACTIVE
+    default_priority: Priority = Priority.STANDARD
+    models: frozenset[str] | None = None
+    limits: Limits = Limits()
+    key_id: str | None = None
+
+    def may_use(self, model: str) -> bool:
+        return self.models is None or model in self.models
 
     def priority_for(self, claimed: str | None, *, lenient: bool = False) -> Priority:
         """What an `x-priority` header asks for, as far as the account allows."""
-        name = claimed.lower() if claimed else "standard"
-        if name not in _PRIORITIES and not lenient:
+        name = (claimed or "").lower()
+        if name and name not in _PRIORITIES and not lenient:
             raise GateError(400, "invalid_priority", "x-priority must be interactive, standard or batch.")
-        return max(_PRIORITIES.get(name, Priority.STANDARD), self.max_priority)
+        return max(_PRIORITIES.get(name, self.default_priority), self.max_priority)
 
 
 class Accounts:
@@ -54,21 +62,28 @@ class Accounts:
         # Not `bool(self._by_key)`: revoking the last key must not open the gate.
         self.holds_keys = any(each.key_env or each.key_file for each in tenants.values())
         for name, settings in tenants.items():
-            tenant = settings.tenant(name)
-            account = self._by_name[name] = Account(tenant, _PRIORITIES[settings.max_priority])
+            account = self._by_name[name] = Account(
+                settings.tenant(name),
+                _PRIORITIES[settings.max_priority],
+                _PRIORITIES[settings.default_priority],
+                None if settings.models is None else frozenset(settings.models),
+                settings.limits,
+            )
             for key in _read_keys(f"tenants.{name}", settings, environ):
-                owner = self._by_key.setdefault(_digest(key), account)
-                if owner is not account:
+                owner = self._by_key.setdefault(_digest(key), account._replace(key_id=key_id(key)))
+                if owner.tenant is not account.tenant:
                     raise ConfigError(f"tenants.{name}", f"has a key that {owner.tenant.name} has too")
 
     def identify(self, headers: Mapping[str, str]) -> Account:
+        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
+        bearer = bearer.strip() if scheme.lower() == "bearer" else ""
         if not self.holds_keys:
             name = headers.get("x-tenant", "")[:_MAX_TENANT_CHARS] or "default"
-            return self._by_name.get(name) or Account(Tenant(escaped(name)))
-        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
-        for key in (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
-            if account := self._by_key.get(_digest(key)):
-                return account
+            account = self._by_name.get(name) or Account(Tenant(escaped(name)))
+            return account._replace(key_id=key_id(bearer)) if bearer else account
+        for key in (bearer, headers.get("x-api-key", "")):
+            if owner := self._by_key.get(_digest(key)):
+                return owner
         raise _unauthorized("as `Authorization: Bearer KEY` or `x-api-key: KEY`")
 
 
@@ -166,6 +181,11 @@ def _read_key_file(place: str, path: Path) -> list[str]:
     if any(len(key.split()) > 1 for key in keys):
         raise ConfigError(place, "must hold one key on each line, and nothing beside it")
     return keys
+
+
+def key_id(key: str) -> str:
+    """Names a key in the log. Whoever has the key can work it out, with `sha256sum`."""
+    return hashlib.sha256(key.encode("utf-8", "surrogatepass")).hexdigest()[:12]
 
 
 def _digest(key: str) -> bytes:

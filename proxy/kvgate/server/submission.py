@@ -14,15 +14,34 @@ from kvgate_policies.request import Outcome, Request, Usage
 
 
 class Submission:
-    __slots__ = ("_decided", "_decision", "_driver", "_on_start", "_outlives", "outcome", "request", "usage")
+    __slots__ = (
+        "_decided",
+        "_decision",
+        "_driver",
+        "_on_end",
+        "_on_start",
+        "_outlives",
+        "has_cache_count",
+        "outcome",
+        "request",
+        "usage",
+    )
 
-    def __init__(self, driver: Driver, request: Request, on_start: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self,
+        driver: Driver,
+        request: Request,
+        on_end: Callable[[Request], None],
+        on_start: Callable[[], None] | None = None,
+    ) -> None:
         self.request = request
         self.outcome = Outcome.CANCELLED
         """What the scheduler is told at the end, with `usage`."""
         self.usage: Usage | None = None
+        self.has_cache_count = False
+        """Its first chunk has told what the engine had cached, if the engine tells."""
         self._driver = driver
-        self._on_start = on_start
+        self._on_start, self._on_end = on_start, on_end
         self._decision: Decision | None = None
         self._decided: asyncio.Future[None] | None = None
         self._outlives: asyncio.Future[None] | None = None
@@ -36,6 +55,7 @@ class Submission:
             self._finish()
         else:
             self._outlives.add_done_callback(lambda _: self._finish())
+        self._on_end(self.request)
 
     def hold_until(self, done: asyncio.Future[None]) -> None:
         """Outlast the `with` block, for work that the engine goes on with after its reply."""

@@ -39,6 +39,8 @@ class Telemetry:
     ) -> None:
         """Raises `OSError` if the log's file cannot be opened."""
         self.draining = False
+        self.has_reloaded = True
+        """False while the last attempt to reload has failed."""
         self.history = History()
         self._report = report
         self._fleet = fleet
@@ -65,7 +67,7 @@ class Telemetry:
         """Account for a request that has just ended, in whatever way."""
         now = time.time()
         ending = record.ending
-        on_time = record.was_on_time(self._settings.slo)
+        on_time = record.was_on_time()
         self._traffic.count(record, ending, on_time)
         self.history.note(record, ending, on_time, now)
         if self._logs_requests:
@@ -79,6 +81,7 @@ class Telemetry:
             at=time.time(),
             uptime_s=time.monotonic() - self._started_s,
             draining=self.draining,
+            has_reloaded=self.has_reloaded,
             dropped_log_lines=self._sink.dropped_lines,
         )
 

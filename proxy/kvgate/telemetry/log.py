@@ -7,6 +7,7 @@ with the process, so that nobody can test a guess at a prompt against the log.
 import hashlib
 import os
 import re
+from datetime import UTC, datetime
 
 import msgspec
 
@@ -39,8 +40,21 @@ class LogLine(msgspec.Struct, omit_defaults=True):
     answer_tokens: int
     wait_s: float
     duration_s: float
+    time: str | None = None
+    """`arrived_at`, for people."""
+    key_id: str | None = None
+    cached_tokens: int = 0
+    estimated: list[str] = []
+    """The names of the counts that are not the engine's own."""
     status: int | None = None
     code: str | None = None
+    retry_after_s: float | None = None
+    predicted_wait_s: float | None = None
+    queued_ahead: int | None = None
+    running: int | None = None
+    prefill_backlog_s: float | None = None
+    pool_usage: float | None = None
+    ttft_slo_s: float | None = None
     waited_for: str | None = None
     would: str | None = None
     backend: str | None = None
@@ -75,9 +89,10 @@ class LineFormat:
         self._keyed = hashlib.blake2s(key=os.urandom(32), digest_size=6)  # 48 bits survive any JSON reader
 
     def line(self, record: RequestRecord, ended_at: float, on_time: bool | None) -> bytes:
+        arrived_at = ended_at - record.duration_s
         line = LogLine(
             FORMAT_VERSION,
-            _to_microsecond(ended_at - record.duration_s),
+            _to_microsecond(arrived_at),
             printable(record.request_id),
             record.route,
             printable(record.model),
@@ -89,6 +104,8 @@ class LineFormat:
             record.answer_tokens,
             _to_microsecond(record.wait_s),
             _to_microsecond(record.duration_s),
+            time=datetime.fromtimestamp(arrived_at, UTC).isoformat(timespec="milliseconds"),
+            key_id=record.key_id,
             status=record.status,
             code=record.refusal_code,
             would=record.would,
@@ -96,6 +113,10 @@ class LineFormat:
             slices=record.slices,
             parts=record.parts,
         )
+        if record.was_served:
+            line.cached_tokens, line.estimated = record.cached_tokens, record.estimates
+        if record.refusal_code is not None:
+            _explain_refusal(line, record)
         if record.waited_for is not Wait.NONE:
             line.waited_for = record.waited_for
         if record.pool is not None:
@@ -126,6 +147,16 @@ class LineFormat:
         keyed = self._keyed.copy()
         keyed.update(b"%d" % number)
         return int.from_bytes(keyed.digest())
+
+
+def _explain_refusal(line: LogLine, record: RequestRecord) -> None:
+    if record.retry_after_s is not None:
+        line.retry_after_s = round(record.retry_after_s, 3)
+    if record.slo.ttft_s is not None:
+        line.ttft_slo_s = round(record.slo.first_token_s(record.prompt_tokens), 3)
+    if record.congestion is not None:
+        for name, figure in record.congestion._asdict().items():
+            setattr(line, name, round(figure, 3))
 
 
 def _to_microsecond(seconds: float) -> float:

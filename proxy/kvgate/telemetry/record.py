@@ -1,10 +1,10 @@
 """What happened to one request. The handler fills it in, and hands it to `Telemetry.finish`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from kvgate_policies.cost import Cost
-from kvgate_policies.decisions import Reason
+from kvgate_policies.decisions import Congestion, Reason
 from kvgate_policies.endpoint.info import EndpointId
 from kvgate_policies.request import Outcome, Priority, Usage, Wait
 from kvgate_policies.settings import Slo
@@ -22,6 +22,7 @@ class Ending(StrEnum):
 
 
 _ENDINGS = {outcome: Ending[outcome.name] for outcome in Outcome}
+_TENANT_LIMITS = (Reason.CONCURRENCY_LIMIT, Reason.REQUEST_RATE_LIMIT, Reason.TOKEN_RATE_LIMIT)
 
 
 @dataclass(slots=True)
@@ -32,7 +33,10 @@ class RequestRecord:
     route: str
     model: str = ""
     tenant: str = "default"
+    key_id: str | None = None
     priority: Priority = Priority.STANDARD
+    slo: Slo = field(default_factory=Slo)
+    is_background: bool = False
     streamed: bool = False
     traceparent: str | None = None
     cost: Cost | None = None
@@ -53,14 +57,19 @@ class RequestRecord:
     outcome: Outcome = Outcome.CANCELLED
     refusal_code: str | None = None
     """Set when the gate itself answered with an error: the `code` that the client saw."""
+    retry_after_s: float | None = None
+    congestion: Congestion | None = None
     first_token_s: float | None = None
     """Streams only."""
     duration_s: float = 0.0
     stall_s: float = 0.0
     """The longest silence of a stream after its first token."""
     usage: Usage | None = None
-    events: int = 0
-    """Stream events relayed, which stand in for answer tokens when a reply has no usage."""
+    counted_cached_tokens: int | None = None
+    """By the engine, and without the gate's own chunks."""
+    estimated_cached_tokens: int = 0
+    estimated_answer_tokens: int = 0
+    """A stream's events, or the steps that went by. It stands in when a reply has no usage."""
 
     @property
     def ending(self) -> Ending:
@@ -78,25 +87,47 @@ class RequestRecord:
 
     @property
     def answer_tokens(self) -> int:
-        return self.usage.answer_tokens if self.usage is not None else self.events
+        return self.usage.answer_tokens if self.usage is not None else self.estimated_answer_tokens
+
+    @property
+    def cached_tokens(self) -> int:
+        counted = self.counted_cached_tokens
+        return min(self.estimated_cached_tokens if counted is None else counted, self.prompt_tokens)
+
+    @property
+    def was_served(self) -> bool:
+        """Whether an engine worked on it, and neither rejected it nor failed before its first token."""
+        if self.first_token_s is not None or self.ending is Ending.COMPLETED:
+            return True
+        return self.ending is Ending.CANCELLED and bool(self.pool or self.slices)
+
+    @property
+    def estimates(self) -> list[str]:
+        """The counts that are not the engine's own."""
+        names = [] if self.usage is not None else ["answer_tokens"]
+        if self.usage is None and not (self.cost and self.cost.exact):
+            names.insert(0, "prompt_tokens")
+        return names if self.counted_cached_tokens is not None else [*names, "cached_tokens"]
 
     @property
     def tokens_per_answer(self) -> float:
         """Answers of one request are generated side by side, so its time goes by this."""
         return self.answer_tokens / max(1, self.cost.sequences if self.cost is not None else 1)
 
-    def was_on_time(self, slo: Slo) -> bool | None:
-        """Whether it met the service levels; None if the client, not the service, was the cause."""
+    def was_on_time(self) -> bool | None:
+        """Whether it met its service levels; None if the client was the cause, or nothing was promised."""
         ending = self.ending
         if ending is Ending.COMPLETED:
-            return self._kept_pace(slo)
+            return self._kept_pace()
         if ending is Ending.CANCELLED:  # a client that gave up on a late stream was let down
-            return False if self.streamed and not self._kept_pace(slo) else None
+            return False if self.streamed and not self._kept_pace() else None
         if ending is Ending.INVALID or (ending is Ending.REFUSED and self.status not in (429, 503)):
+            return None
+        if ending is Ending.REFUSED and (self.is_background or self.refusal_code in _TENANT_LIMITS):
             return None
         return False
 
-    def _kept_pace(self, slo: Slo) -> bool:
-        return slo.is_met(
+    def _kept_pace(self) -> bool:
+        return self.slo.is_met(
             self.prompt_tokens, self.tokens_per_answer, self.first_token_s, self.duration_s, self.stall_s
         )

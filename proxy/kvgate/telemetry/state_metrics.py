@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from kvgate.backends.status import BackendStatus
+from kvgate.telemetry.log import printable
 from kvgate.telemetry.status import Snapshot, package_version
 from kvgate_policies.request import Priority
 from kvgate_policies.stats import ClassReport, Report
@@ -39,9 +40,20 @@ _LEARNED = (
     ("session_hit_ratio", "session_hit_rate", "The share of residents' prompt tokens that were cached."),
 )
 _OVERALL = (
-    ("demand_ratio", "What is asked for, with refused work and waiting sessions, over what there is."),
+    ("demand_ratio", "The highest of the models' demand ratios."),
     ("waiting_sessions", "Sessions that wait for room in a pool."),
     ("waiting_session_tokens", "What their contexts would add to the working sets."),
+)
+_BY_MODEL = (
+    (
+        "demand_ratio",
+        "demand_ratio",
+        "What is asked for, with refused work and waiting sessions, over what there is.",
+    ),
+    ("open_pools", "open_pools", "Pools that take the model's requests."),
+    ("queued_requests", "queued_requests", "Requests waiting in the gate."),
+    ("oldest_wait_seconds", "oldest_wait_s", "The longest wait for capacity, background work aside."),
+    ("waiting_sessions", "waiting_sessions", "Sessions that wait for room in a pool."),
 )
 
 
@@ -56,6 +68,15 @@ class StateCollector(Collector):
         yield from _backends(now.backends)
         for name, description in _OVERALL:
             yield _metric(name, description, (), [((), getattr(now.report, name))])
+        for name, field, description in _BY_MODEL:
+            series = [((printable(each.model),), getattr(each, field)) for each in now.report.models]
+            yield _metric(f"model_{name}", description, ("model",), series)
+        yield _metric(
+            "config_last_reload_successful",
+            "0 while the last reload has failed.",
+            (),
+            [((), now.has_reloaded)],
+        )
         yield _metric(
             "log_dropped_lines_total", "Request log lines that were lost.", (), [((), now.dropped_log_lines)]
         )

@@ -29,6 +29,7 @@ class Snapshot:
     backends: Sequence[BackendStatus]
     draining: bool
     dropped_log_lines: int
+    has_reloaded: bool = True
 
 
 class Condition(StrEnum):
@@ -87,6 +88,8 @@ def describe(snapshot: Snapshot, history: History) -> dict[str, Any]:
         "demand_ratio": report.demand_ratio,
         "waiting_sessions": report.waiting_sessions,
         "waiting_session_tokens": report.waiting_session_tokens,
+        "models": [asdict(each) | {"model": printable(each.model)} for each in report.models],
+        "last_reload_successful": snapshot.has_reloaded,
         "recent": recent,
         "backends": [_backend(backend, report.pools) for backend in snapshot.backends],
         "queue": {priority.name.lower(): waiting for priority, waiting in report.queue.items()},
@@ -117,7 +120,9 @@ def _condition(snapshot: Snapshot, recent: _Recent) -> Condition:
     if recent.failed > recent.tolerated:
         return Condition.FAILING
     # With no service levels nothing is ever late or refused, and an overload shows only as a queue.
-    backed_up = snapshot.report.demand_ratio > 1 and any(c.oldest_wait_s > _LONG_WAIT_S for c in queue)
+    backed_up = any(
+        each.demand_ratio > 1 and each.oldest_wait_s > _LONG_WAIT_S for each in snapshot.report.models
+    )
     if backed_up or recent.refused + recent.late > recent.tolerated:
         return Condition.OVERLOADED
     if not all(backend.up for backend in snapshot.backends):

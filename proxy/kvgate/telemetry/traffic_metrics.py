@@ -8,6 +8,7 @@ from kvgate_policies.decisions import Reason
 from kvgate_policies.request import Priority, Wait
 
 MAX_TENANTS = 100
+"""And as many models."""
 OTHER_TENANTS = "(other)"
 
 _LATENCY_BUCKETS_S = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 3, 5, 7.5, 10, 15, 30, 60, 120, 300, 600)
@@ -41,8 +42,14 @@ class TrafficMetrics:
             for priority in Priority
             for on_time in (True, False)
         }
-        self._tokens = counter("tenant_tokens", "Tokens served.", "tenant", "kind")
-        self._tenants: dict[str, tuple[Counter, Counter]] = {}
+        self._tenant_tokens = counter("tenant_tokens", "Tokens served.", "tenant", "kind")
+        self._tokens = counter("tokens", "Tokens served, by model too.", "tenant", "model", "kind")
+        self._tenant_refusals = counter(
+            "tenant_refusals", "Refusals of requests that named a model.", "tenant", "model", "code"
+        )
+        self._token_series: dict[tuple[str, str], list[Counter]] = {}
+        self._tenants: set[str] = set()
+        self._models: set[str] = set()
         self._slices = counter("slices", "Slices sent to warm the prefix cache.")
         self._sliced = counter("sliced_requests", "Requests whose prompt was fed in slices.")
         self._parts = counter("split_parts", "Parts that batches were split into.")
@@ -72,8 +79,12 @@ class TrafficMetrics:
             self._parts.inc(record.parts)
         if ending is Ending.REFUSED:
             self._refusals.labels(record.refusal_code).inc()
+            if record.model:
+                self._tenant_refusals.labels(*self._labels(record), record.refusal_code).inc()
         elif record.pool is not None:
             self._count_admitted(record, ending)
+        if record.was_served:
+            self._count_tokens(record)
 
     def _count_admitted(self, record: RequestRecord, ending: Ending) -> None:
         self._wait[record.priority].observe(record.wait_s)
@@ -84,16 +95,25 @@ class TrafficMetrics:
                 self._stall.observe(record.stall_s)
         if ending is Ending.COMPLETED:
             self._duration.observe(record.duration_s)
-        if ending is Ending.COMPLETED or record.first_token_s is not None:
-            prompt, answer = self._tokens_of(record.tenant)
-            prompt.inc(record.prompt_tokens)
-            answer.inc(record.answer_tokens)
 
-    def _tokens_of(self, tenant: str) -> tuple[Counter, Counter]:
-        """Clients may name their own tenant, so only the first few served get a series."""
-        name = printable(tenant)
-        if name not in self._tenants and len(self._tenants) >= MAX_TENANTS:
-            name = OTHER_TENANTS
-        if name not in self._tenants:
-            self._tenants[name] = self._tokens.labels(name, "prompt"), self._tokens.labels(name, "answer")
-        return self._tenants[name]
+    def _count_tokens(self, record: RequestRecord) -> None:
+        tenant, model = labels = self._labels(record)
+        if labels not in self._token_series:
+            self._token_series[labels] = [
+                *(self._tenant_tokens.labels(tenant, kind) for kind in ("prompt", "answer")),
+                *(self._tokens.labels(tenant, model, kind) for kind in ("prompt", "answer", "cached")),
+            ]
+        counts = (record.prompt_tokens, record.answer_tokens) * 2 + (record.cached_tokens,)
+        for series, tokens in zip(self._token_series[labels], counts, strict=True):
+            series.inc(tokens)
+
+    def _labels(self, record: RequestRecord) -> tuple[str, str]:
+        return _bounded(record.tenant, self._tenants), _bounded(record.model, self._models)
+
+
+def _bounded(name: str, known: set[str]) -> str:
+    """Clients may name their own tenant, so only the first few names get a series."""
+    name = printable(name)
+    if len(known) < MAX_TENANTS:
+        known.add(name)
+    return name if name in known else OTHER_TENANTS

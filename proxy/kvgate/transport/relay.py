@@ -15,7 +15,7 @@ to the end, and wakes only if the client falls behind.
 """
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from aiohttp import web
@@ -36,7 +36,17 @@ _TAIL_PIECES = 3
 
 
 class Relay:
-    __slots__ = ("_between_events", "_client", "_framer", "_progress", "_reply", "_tail", "_whole", "opening")
+    __slots__ = (
+        "_between_events",
+        "_client",
+        "_edit",
+        "_framer",
+        "_progress",
+        "_reply",
+        "_tail",
+        "_whole",
+        "opening",
+    )
     _reply: Reply
 
     def __init__(self, request: web.BaseRequest, timeouts: Timeouts) -> None:
@@ -44,6 +54,7 @@ class Relay:
         self._framer: EventFramer | None = None
         self._between_events = False
         self._progress: Progress | None = None
+        self._edit: Callable[[bytes], bytes] | None = None
         self._whole: web.Response | None = None
         self._tail: deque[bytes] = deque(maxlen=_TAIL_PIECES)
         self.opening = b""
@@ -60,10 +71,17 @@ class Relay:
         return b"".join(self._tail)
 
     async def carry(
-        self, reply: Reply, extra_headers: Mapping[str, str] | None = None, progress: Progress | None = None
+        self,
+        reply: Reply,
+        extra_headers: Mapping[str, str] | None = None,
+        progress: Progress | None = None,
+        edit: Callable[[bytes], bytes] | None = None,
     ) -> None:
-        """Return when the engine has finished; then call `finish`. Raises `Broken` or `ClientGone`."""
-        self._reply, self._progress = reply, progress
+        """Return when the engine has finished; then call `finish`. Raises `Broken` or `ClientGone`.
+
+        The client gets what `edit` makes of a stream's events. `progress` and `tail` see the engine's own.
+        """
+        self._reply, self._progress, self._edit = reply, progress, edit
         headers = for_client(reply.headers)
         if extra_headers:
             headers.update(extra_headers)
@@ -123,7 +141,7 @@ class Relay:
     def _forward_events(self, piece: bytes, now_s: float) -> bool:
         # Nearly every read is whole events. Each object that it need not touch saves a cache miss.
         events = piece if self._between_events and piece.endswith(b"\n\n") else self._frame(piece)
-        if not self._client.write(events):
+        if not self._client.write(self._edit(events) if self._edit else events):
             self._reply.pause()
         if not events:
             return False
