@@ -135,6 +135,7 @@ class Gate:
         self.config = config
         if self._tls is not None and config.server.tls_cert_file and "tls_cert_file" not in kept:
             self._tls.load_cert_chain(config.server.tls_cert_file, config.server.tls_key_file, password="")
+        self.fleet.clear_quarantine()
         self._handler.accounts = accounts
         self._handler.observing = self._forwarder.observing = config.policy is Policy.OBSERVE
         self.intake.settings = config.server
