@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
+from kvgate.backends.adapter import DRY_RUN_MARK
 from kvgate_loadtest.engine.card import Card
 from tests.support.gate import eventually
 
@@ -102,7 +103,12 @@ def wire(body, path=COMPLETIONS, *more):
 
 def generations(engine):
     """The requests for GPU work that reached the engine."""
-    return [seen for seen in engine.requests if seen.method == "POST" and seen.path != "/tokenize"]
+    posts = (seen for seen in engine.requests if seen.method == "POST" and seen.path != "/tokenize")
+    return [seen for seen in posts if not is_dry_run(seen)]
+
+
+def is_dry_run(seen):
+    return seen.headers.get("x-data-parallel-rank") == str(DRY_RUN_MARK)
 
 
 def report(gate):

@@ -19,13 +19,18 @@ _PLAN_TOLERANCE = 0.1
 
 
 def pool_size(seen: Observation) -> Finding:
+    if not seen.facts.has_kv_cache:
+        return Finding("pool", Level.SKIPPED, "The model keeps no KV cache, so only its prefill is paced.")
     pool, ranks = _pool(seen), len(seen.facts.pools)
+    blocks = (
+        f"blocks of {pool.block_tokens} tokens, {pool.tokens:,} in all" if pool.block_tokens > 1 else "tokens"
+    )
     contexts = [*(tokens for tokens in _CONTEXTS if tokens < pool.max_model_len), pool.max_model_len]
     held = {tokens: _sequences(pool, tokens) for tokens in contexts}
     # A hybrid engine states the cost of a full context only, and a shorter one costs no more.
     bound = "at least " if pool.full_context_blocks else ""
     message = (
-        f"{pool.blocks:,} usable blocks of {pool.block_tokens} tokens, {pool.tokens:,} in all"
+        f"{pool.blocks:,} usable {blocks}"
         + (f", on each of {ranks} data-parallel ranks" if ranks > 1 else "")
         + f". It holds {bound}"
         + ", ".join(f"{count:,} x {tokens:,}" for tokens, count in held.items())
@@ -58,6 +63,8 @@ def against_plan(seen: Observation, stated: Question, checkpoint: Checkpoint | P
 
     if seen.facts.kind is not EngineKind.VLLM:
         return skipped("plans model vLLM's use of memory", "Compare the pool with `kvgate plan` by hand.")
+    if not seen.facts.has_kv_cache:
+        return skipped("the model keeps no KV cache", "Nothing needs to change.")
     if not (stated.gpu or stated.gpu_memory or seen.gpus):
         return skipped("the card is unknown", "Give --gpu or --gpu-memory.")
     if isinstance(checkpoint, PlanError):

@@ -6,6 +6,7 @@ from msgspec import field, structs
 
 from kvgate.backends.settings import BackendSettings, EngineSettings
 from kvgate.config.server import ServerSettings, TenantSettings
+from kvgate.routes.settings import RouteSettings
 from kvgate.telemetry.settings import LogSettings
 from kvgate.tokenize.settings import PricingSettings
 from kvgate.transport.settings import Timeouts
@@ -23,6 +24,7 @@ class Config(Settings, frozen=True, forbid_unknown_fields=True):
     server: ServerSettings = ServerSettings()
     tenants: dict[str, TenantSettings] = field(default_factory=dict)
     timeouts: Timeouts = Timeouts()
+    routes: RouteSettings = RouteSettings()
     pricing: PricingSettings = PricingSettings()
     log: LogSettings = LogSettings()
 

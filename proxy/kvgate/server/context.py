@@ -133,6 +133,8 @@ class RequestContext:
         if rank is None:
             return headers
         headers.update(backend.headers(rank, self.record.priority))
+        if self.merged is not None:
+            self.merged.name_part(headers)
         # A client that speaks to the engine in its own terms, with the engine's key, is obeyed as before.
         if not self.key_is_ours and "x-priority" not in headers:
             if claimed_priority is not None:

@@ -19,6 +19,7 @@ from kvgate.routes.split import Split, cost_of_part
 from kvgate.routes.usage import find_counts, status_in_stream
 from kvgate.server.connections import Connections
 from kvgate.server.context import RequestContext
+from kvgate.server.dry_run import DryRuns
 from kvgate.server.parts import MergedRelay, PartRelay, two_at_a_time
 from kvgate.server.refusals import SHUTTING_DOWN
 from kvgate.server.stored import StoredResponses
@@ -32,7 +33,7 @@ from kvgate.transport.reply import Reply
 from kvgate_policies.cost import Cost
 from kvgate_policies.decisions import Refuse, SendChunk, Start
 from kvgate_policies.driver import Driver
-from kvgate_policies.request import Outcome, Request
+from kvgate_policies.request import PREFILLING, Outcome, Request
 
 _MAX_LATE_COUNTS = 4
 _QUICK_LIST_PROMPTS = 1024
@@ -57,6 +58,7 @@ class Forwarder:
         self._connections = connections
         self._estimator = estimator
         self._stored = stored
+        self._dry_runs = DryRuns(fleet, connections)
         self._late_counts: set[asyncio.Task[None]] = set()
         self._background_responses: set[asyncio.Task[None]] = set()
 
@@ -135,6 +137,8 @@ class Forwarder:
         if self.draining and not submission.request.committed:
             raise GateError.from_refusal(SHUTTING_DOWN)
         try:
+            if await self._is_rejected_early(context, submission, body, relay):
+                return None
             while True:
                 start = await self._wait_for_start(context, submission)
                 try:
@@ -145,6 +149,19 @@ class Forwarder:
                         raise
         finally:
             context.record.outcome = submission.outcome
+
+    async def _is_rejected_early(
+        self, context: RequestContext, submission: Submission, body: bytes, relay: Relay | PartRelay
+    ) -> bool:
+        """One that has started at once, and whole, gets the engine's verdict as soon without a dry run."""
+        request = submission.request
+        if request.status is PREFILLING or request.committed or self.observing:
+            return False
+        if (backend := await self._dry_runs.objector(context, body)) is None:
+            return False
+        self._driver.finish(request, Outcome.CANCELLED, None)
+        submission.outcome = await self._dry_runs.relay_error(context, backend, body, relay)
+        return True
 
     async def _wait_for_start(self, context: RequestContext, submission: Submission) -> Start:
         record, request, since_s = context.record, submission.request, monotonic()

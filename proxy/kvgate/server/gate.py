@@ -85,6 +85,7 @@ class Gate:
             telemetry=self.telemetry,
         )
         self._handler.observing = self._forwarder.observing = config.policy is Policy.OBSERVE
+        self._handler.opened_routes = config.routes.opened()
         self.listener = Listener(self._answer, self._connections.in_flight, config.server)
 
     async def __aenter__(self) -> Self:
@@ -137,6 +138,7 @@ class Gate:
             self._tls.load_cert_chain(config.server.tls_cert_file, config.server.tls_key_file, password="")
         self.fleet.clear_quarantine()
         self._handler.accounts = accounts
+        self._handler.opened_routes = config.routes.opened()
         self._handler.observing = self._forwarder.observing = config.policy is Policy.OBSERVE
         self.intake.settings = config.server
         self._estimator.configure(config.pricing)
@@ -153,9 +155,10 @@ class Gate:
             refusal = GateError.from_refusal(SHUTTING_DOWN)
         elif self.listener.is_full:
             refusal = out_of_descriptors()
-        if http.method not in ("GET", "HEAD") or http.path not in ("/health", "/ready"):
+        is_ping = http.path == "/ping" and http.method in ("GET", "HEAD", "POST")  # SageMaker's /ready
+        if not is_ping and (http.method not in ("GET", "HEAD") or http.path not in ("/health", "/ready")):
             return await self._handler.handle(http, refusal=refusal)
-        if http.path == "/ready" and (refusal or not self.fleet.ready):
+        if http.path != "/health" and (refusal or not self.fleet.ready):
             return error_response(http, refusal or no_backend(), Dialect.OPENAI)
         return web.Response()
 

@@ -50,6 +50,7 @@ class Handler:
         self.accounts = accounts
         self.observing = False
         """Under the `observe` policy, what the gate would refuse is left to the engine to judge."""
+        self.opened_routes: dict[tuple[str, str], Route] = {}
         self._intake = intake
         self._fleet = fleet
         self._models = models
@@ -67,7 +68,7 @@ class Handler:
 
     async def handle(self, http: web.BaseRequest, *, refusal: GateError | None = None) -> web.StreamResponse:
         """Answer a request, with `refusal` if the gate has no room for it at all."""
-        if (route := _route_of(http)) is None:
+        if (route := _route_of(http, self.opened_routes)) is None:
             return _no_such_route(http)
         try:
             relay = Relay(http, self._connections.timeouts)
@@ -83,7 +84,7 @@ class Handler:
         except Exception as error:
             return await self._answer_error(context, as_gate_error(error))
         finally:
-            if route.handling is Handling.SCHEDULED:
+            if route.name:
                 context.record.duration_s = monotonic() - context.arrived_s
                 self._telemetry.finish(context.record)
 
@@ -183,12 +184,11 @@ class Handler:
         return error_response(context.http, error, context.route.dialect, headers)
 
 
-def _route_of(http: web.BaseRequest) -> Route | None:
-    path = http.rel_url.raw_path
-    if http.method != "OPTIONS":
-        return find_route(http.method, path)
-    asked_about = find_route(http.headers.get("Access-Control-Request-Method", ""), path)
-    return asked_about and Route("OPTIONS", path, Handling.PASS)
+def _route_of(http: web.BaseRequest, opened: dict[tuple[str, str], Route]) -> Route | None:
+    path, is_preflight = http.rel_url.raw_path, http.method == "OPTIONS"
+    method = http.headers.get("Access-Control-Request-Method", "") if is_preflight else http.method
+    route = find_route(method, path) or opened.get((method, path))
+    return Route("OPTIONS", path, Handling.PASS) if route and is_preflight else route
 
 
 def _no_such_route(http: web.BaseRequest) -> web.Response:
@@ -196,5 +196,5 @@ def _no_such_route(http: web.BaseRequest) -> web.Response:
         return web.Response(
             status=307, headers={"Location": str(http.rel_url.with_path(path, keep_query=True))}
         )
-    message = "The gate does not serve this route. Its docs list those that are open."
+    message = "The gate does not serve this route. Its operator can open it with routes.pass_through."
     return error_response(http, GateError(404, "route_closed", message), Dialect.OPENAI)
