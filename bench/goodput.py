@@ -29,11 +29,12 @@ from kvgate_loadtest.simulation.direct import Direct
 from kvgate_loadtest.simulation.driver import FrontFactory, simulate
 from kvgate_loadtest.simulation.gate import Gate, scratch_of
 from kvgate_loadtest.what_if import capacity_of
-from kvgate_loadtest.workloads.builtin import DESCRIPTIONS
+from kvgate_loadtest.workloads.builtin import BUILT_IN
 from kvgate_loadtest.workloads.load import Load, Shape, has_agents
 from kvgate_policies import tuning
 from kvgate_policies.settings import Settings, Slo
 
+WORKLOADS = (*BUILT_IN, "agents")
 BASELINES = ("bare", "limits", "cap")
 # The grids, in terms that scale with the card: a pool's tokens for each request, and steps of queued prefill.
 TOKENS_PER_REQUEST = (6240, 3120, 2080, 1560, 1040, 780)
@@ -102,7 +103,7 @@ def change(text: str) -> str:
 
 def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--workloads", nargs="+", choices=DESCRIPTIONS, default=list(DESCRIPTIONS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--presets", nargs="+", choices=PRESETS, default=["default"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--unstreamed", type=float, default=0.0, metavar="SHARE")

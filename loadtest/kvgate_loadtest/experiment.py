@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from kvgate_loadtest.agent import Arrival
 from kvgate_loadtest.errors import LoadError
-from kvgate_loadtest.goals import Goal, misses
+from kvgate_loadtest.goals import TENANT, Goal, misses
+from kvgate_loadtest.levels import Levels
 from kvgate_loadtest.ramp import Ramp, search, why_too_short
 from kvgate_loadtest.run import Run, Tally
 from kvgate_loadtest.workloads.load import Load
@@ -56,6 +57,7 @@ class Experiment:
     answer_length: str | None = None
     ramp: Ramp | None = None
     goals: Sequence[Goal] = ()
+    levels: Levels | None = None
     warnings: list[str] = field(default_factory=list)
     legend: list[str] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
@@ -81,10 +83,23 @@ class Experiment:
     def survey(self) -> Survey:
         """Of the load as it was given."""
         survey = self._own_survey = self._own_survey or self.load.survey()
-        if not survey.requests and not survey.agents:
+        if not (survey.requests or survey.agents or survey.callers):
             skipped = "".join(f"; {rows} rows {cause}" for cause, rows in survey.skipped.items())
             raise LoadError(f"{self.workload} has no requests to play{skipped}")
         return survey
+
+    def own_levels(self) -> dict[str, Slo]:
+        """Of each class and tenant in the load whose levels are not those that it would inherit."""
+        if (levels := self.levels) is None:
+            return {}
+        own, classes = {}, {each for trial in self.trials for each in trial.run.priorities}
+        for priority in sorted(classes):
+            if (slo := levels.slo("", priority)) != self.slo:
+                own[priority.name.lower()] = slo
+        for name in sorted({each for trial in self.trials for each in trial.run.tenants}):
+            if (tenant := levels.tenant(name)).slo:
+                own[TENANT + name] = levels.slo(name, tenant.priority_for(None))
+        return own
 
     def labels(self) -> list[str]:
         return list(dict.fromkeys(trial.run.label for trial in self.trials))
@@ -164,7 +179,7 @@ class Experiment:
 
     def _play(self, contender: Contender, level: float, progress: Progress) -> Trial:
         load = self._load_at(level)
-        run = Run(contender.label, self.slo, load.warm_up_s)
+        run = Run(contender.label, self.slo, load.warm_up_s, self.levels)
         # A run tallies only so many tenants, and these must be among them.
         run.tenants = {goal.tenant: Tally() for goal in self.goals if goal.tenant is not None}
         trial = Trial(run, load, self._survey_at(level), level, self.ramp)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Generic, NamedTuple, TypeVar
 
-from kvgate_loadtest.call import TIMEOUT, Result
+from kvgate_loadtest.call import TIMEOUT, Call, Result
+from kvgate_loadtest.levels import Levels
 from kvgate_loadtest.session_tally import SessionTally
 from kvgate_policies.request import Priority
 from kvgate_policies.settings import Slo
@@ -111,9 +112,11 @@ class Tally:
 class Run:
     """A driver calls `add` as each call ends and `observe` as time passes, and sets `preemptions`."""
 
-    def __init__(self, label: str, slo: Slo, warm_up_s: float = 0.0) -> None:
+    def __init__(self, label: str, slo: Slo, warm_up_s: float = 0.0, levels: Levels | None = None) -> None:
+        """`levels` takes the place of `slo` where classes or tenants have their own."""
         self.label = label
         self.slo = slo
+        self._levels = levels
         self.warm_up_s = warm_up_s
         """What ends before then is plotted, but not tallied."""
         self.sessions = SessionTally(warm_up_s)
@@ -157,6 +160,12 @@ class Run:
     def _per_s(self, total: int) -> float:
         return total / self.counted_s if self.counted_s else 0.0
 
+    def priority_of(self, call: Call) -> Priority:
+        return self._levels.priority(call) if self._levels else call.priority
+
+    def slo_of(self, call: Call) -> Slo:
+        return self._levels.slo(call.tenant, self.priority_of(call)) if self._levels else self.slo
+
     def add(self, result: Result) -> None:
         call = result.call
         ended_s = result.last_token_s or call.at_s + (call.timeout_s or 0.0) * (result.error == TIMEOUT)
@@ -164,14 +173,15 @@ class Run:
         self.duration_s = max(self.duration_s, ended_s)
         if self.warm_up_s and ended_s < self.warm_up_s:
             return
-        self.all.add(result, self.slo)
-        (self.turns if call.messages else self.bystanders).add(result, self.slo)
-        (self.long if call.prompt_tokens >= LONG_PROMPT_TOKENS else self.short).add(result, self.slo)
-        self.priorities[call.priority].add(result, self.slo)
+        slo = self.slo_of(call)
+        self.all.add(result, slo)
+        (self.turns if call.messages else self.bystanders).add(result, slo)
+        (self.long if call.prompt_tokens >= LONG_PROMPT_TOKENS else self.short).add(result, slo)
+        self.priorities[self.priority_of(call)].add(result, slo)
         if call.tenant not in self.tenants and len(self.tenants) < _MOST_LABELS:
             self.tenants[call.tenant] = Tally()
         if call.tenant in self.tenants:
-            self.tenants[call.tenant].add(result, self.slo)
+            self.tenants[call.tenant].add(result, slo)
 
     def observe(self, sample: Sample) -> None:
         """Every sample counts towards the peaks, while a long run's timeline is thinned."""

@@ -16,6 +16,7 @@ from kvgate_policies.request import Tenant
 from kvgate_policies.settings import Policy, Settings
 
 BASELINES = ("bare", "limits", "cap")
+WITHOUT_GATE = (*BASELINES, "priority")
 
 _TOKENS_PER_REQUEST = 1560
 _QUEUED_PREFILL_S = 6.4
@@ -28,7 +29,7 @@ def capacity_of(card: Card) -> Capacity:
 def contender(
     name: str, card: Card, settings: Settings, tenants: Sequence[Tenant], cap: int | None, seed: int
 ) -> Contender:
-    """`name` is one of `BASELINES`, or a policy of the gate."""
+    """`name` is one of `WITHOUT_GATE`, or a policy of the gate."""
     cap = cap or min(card.max_sequences, max(1, card.pool_tokens // _TOKENS_PER_REQUEST))
     play = partial(simulate, cards=[card], seed=seed)
     match name:
@@ -40,6 +41,9 @@ def contender(
                 partial(play, cards=[_with_limits(card, cap)]),
                 "the engine with its own queue limits",
             )
+        case "priority":
+            ranked = partial(play, cards=[replace(card, priority_scheduling=True)])
+            return Contender("priority", ranked, "the engine with --scheduling-policy priority")
         case "cap":
             capped = partial(play, front=partial(Direct, cap=cap))
             return Contender("cap", capped, f"a proxy that refuses requests past {cap} in flight")

@@ -53,6 +53,11 @@ class Tenant(NamedTuple):
     pool_share: float = 1.0
     """The most of a pool that its requests may hold together."""
     slo: SloOverrides | None = None
+    default_priority: Priority = Priority.STANDARD
+    max_priority: Priority = Priority.INTERACTIVE
+
+    def priority_for(self, claimed: Priority | None) -> Priority:
+        return max(self.default_priority if claimed is None else claimed, self.max_priority)
 
 
 class Wait(StrEnum):

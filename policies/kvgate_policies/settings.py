@@ -98,3 +98,7 @@ class Settings(Struct, frozen=True):
     sessions: SessionSettings = SessionSettings()
     models: dict[str, OwnLevels] = field(default_factory=dict)
     classes: Classes = Classes()
+
+    @property
+    def has_levels(self) -> bool:
+        return self.slo != Slo() or self.classes != Classes() or bool(self.models)

@@ -193,5 +193,5 @@ def _draw_requests(first_token: Axes, stall: Axes, run: Run) -> None:
 
 def _fate(result: Result, run: Run) -> str:
     if result.answered:
-        return "good" if result.is_good(run.slo) else "late"
+        return "good" if result.is_good(run.slo_of(result.call)) else "late"
     return "refused" if result.refusal else "failed"

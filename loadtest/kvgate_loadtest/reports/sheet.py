@@ -12,6 +12,7 @@ from kvgate_loadtest.ramp import Ramp
 from kvgate_loadtest.reports.summary import percentiles
 from kvgate_loadtest.run import LONG_PROMPT_TOKENS, Run, Tally
 from kvgate_loadtest.traces.prompt_rows import BYTES_PER_TOKEN
+from kvgate_policies.settings import Slo
 
 _UNREAD = "-"
 _ANSWER_LENGTHS: dict[str | None, str] = {
@@ -79,8 +80,7 @@ def findings(experiment: Experiment) -> Iterator[str]:
             )
 
 
-def method(experiment: Experiment) -> Iterator[str]:
-    slo, capacity = experiment.slo, experiment.load.capacity
+def _good_means(slo: Slo) -> str:
     levels = ["answered"]
     if slo.ttft_s:
         levels.append(
@@ -90,8 +90,15 @@ def method(experiment: Experiment) -> Iterator[str]:
         levels.append(f"{slo.tpot_s * 1e3:g} ms a token on average")
     if slo.stall_s:
         levels.append(f"no stall over {slo.stall_s:g} s")
+    return ", ".join(levels)
+
+
+def method(experiment: Experiment) -> Iterator[str]:
+    capacity = experiment.load.capacity
     yield from experiment.legend
-    yield f"Good means {', '.join(levels)}."
+    yield f"Good means {_good_means(experiment.slo)}."
+    for group, slo in experiment.own_levels().items():
+        yield f"For {_printable(group)}, it means {_good_means(slo)}."
     yield from _how_sent(experiment)
     if warm_up_s := experiment.load.warm_up_s:
         yield f"The first {warm_up_s:,.0f} s are a warm-up, which counts only towards preemptions and peaks."

@@ -24,6 +24,7 @@ def summarize(experiment: Experiment) -> dict[str, Any]:
         "answer_length": experiment.answer_length,
         "capacity": asdict(experiment.load.capacity),
         "slo": msgspec.to_builtins(experiment.slo),
+        "own_slo": msgspec.to_builtins(experiment.own_levels()),
         "long_prompt_tokens": LONG_PROMPT_TOKENS,
         "min_goodput": {goal.group: goal.share for goal in experiment.goals},
         "warnings": experiment.warnings,

@@ -5,6 +5,7 @@ from functools import partial
 from random import Random
 
 from kvgate_loadtest.engine.card import Card
+from kvgate_loadtest.levels import Levels
 from kvgate_loadtest.simulation.backend import Backend, Ending, Exchange, prefix_hashes
 from kvgate_loadtest.simulation.clients import Visit
 from kvgate_loadtest.simulation.clock import Clock, Ticker
@@ -64,7 +65,7 @@ class Gate:
         self.scheduler = Scheduler(settings, Random(seed))
         self.driver = Driver(self.scheduler, lambda: clock.now_s, clock.after)
         self._clock = clock
-        self._tenants = {tenant.name: tenant for tenant in tenants}
+        self._levels = Levels(settings, tenants)
         self._backends = {EndpointId(backend.name): backend for backend in backends}
         self._flags_known, self._cached_tokens_known = flags_known, cached_tokens_known
         self._hash_block_tokens = hash_block_tokens_for(each.engine.card.block_tokens for each in backends)
@@ -99,8 +100,8 @@ class Gate:
             cost,
             self._clock.now_s,
             call.streamed,
-            self._tenants.get(call.tenant) or Tenant(call.tenant),
-            call.priority,
+            self._levels.tenant(call.tenant),
+            self._levels.priority(call),
             body_bytes=call.prompt_tokens * _BYTES_PER_TOKEN,
         )
         self._scraper.start()

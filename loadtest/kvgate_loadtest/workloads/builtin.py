@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable
 
+from msgspec import structs
+
 from kvgate_loadtest.call import SPAN_TOKENS
 from kvgate_loadtest.workloads.capacity import Capacity
 from kvgate_loadtest.workloads.lengths import Lengths
-from kvgate_loadtest.workloads.sessions import Pauses, Team
+from kvgate_loadtest.workloads.sessions import MOST_AGENTS, Pauses, Team
 from kvgate_loadtest.workloads.synthetic import Bursts, SharedPrefix, Stream, Synthetic
 
 _TRACED_CONTEXT_TOKENS = 262_144
@@ -110,14 +112,32 @@ def agents(capacity: Capacity) -> Synthetic:
     return Synthetic([chats], duration_s, agents=[team], warm_up_s=duration_s / 4)
 
 
+def mixed(capacity: Capacity) -> Synthetic:
+    """Chat at 0.3 of capacity, agents with half a pool of contexts, and a batch backlog."""
+    workload = agents(capacity)
+    team = structs.replace(workload.agents[0], pools=0.5, tenant="agents")
+    chats = structs.replace(_chat(capacity, 0.3, "chat"), priority="interactive")
+    documents = _up_to(_longest(capacity) // 2, median=2000, sigma=0.8)
+    summaries = _up_to(_longest(capacity) // 8, median=250, sigma=0.6)
+    # Twice what the pools can hold, so that some always wait.
+    callers = min(
+        MOST_AGENTS, math.ceil(2 * capacity.engines * capacity.pool_tokens / (documents.median or 1))
+    )
+    backlog = Stream(
+        documents, summaries, concurrency=callers, tenant="nightly", priority="batch", streamed=False
+    )
+    return structs.replace(workload, streams=[chats, backlog], agents=[team])
+
+
 BUILT_IN: dict[str, Callable[[Capacity], list[Stream]]] = {
     streams.__name__: streams for streams in (chat, burst, overload, reasoning, prefixes, tenants, logprobs)
 }
 """The open-loop ones."""
-DESCRIPTIONS = {workload.__name__: workload.__doc__ for workload in (*BUILT_IN.values(), agents)}
+WITH_AGENTS = {workload.__name__: workload for workload in (agents, mixed)}
+DESCRIPTIONS = {name: workload.__doc__ for name, workload in (BUILT_IN | WITH_AGENTS).items()}
 
 
 def built_in(name: str, capacity: Capacity) -> Synthetic:
-    if name == agents.__name__:
-        return agents(capacity)
+    if name in WITH_AGENTS:
+        return WITH_AGENTS[name](capacity)
     return Synthetic(BUILT_IN[name](capacity), _duration_s(capacity))

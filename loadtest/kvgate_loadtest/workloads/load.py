@@ -20,10 +20,10 @@ from kvgate_loadtest.traces.columns import Layout
 from kvgate_loadtest.traces.links import linked
 from kvgate_loadtest.traces.prompt_rows import conversations
 from kvgate_loadtest.traces.reader import Contents, contents_of, read_prompts, read_timed, read_untimed
-from kvgate_loadtest.workloads.builtin import agents, built_in
+from kvgate_loadtest.workloads.builtin import WITH_AGENTS, built_in
 from kvgate_loadtest.workloads.capacity import Capacity
 from kvgate_loadtest.workloads.survey import Survey
-from kvgate_loadtest.workloads.synthetic import Synthetic, poisson
+from kvgate_loadtest.workloads.synthetic import Stream, Synthetic, poisson
 from kvgate_policies.request import Priority
 
 TOO_LONG = "too long for the model"
@@ -35,7 +35,7 @@ Source = str | Synthetic | Path
 
 
 def has_agents(source: Source) -> bool:
-    return bool(source.agents) if isinstance(source, Synthetic) else source == agents.__name__
+    return bool(source.agents) if isinstance(source, Synthetic) else source in WITH_AGENTS
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,9 @@ class Load:
 
     def arrivals(self) -> Iterator[Arrival]:
         """The calls, the callers and the agents, in order of time."""
-        return heapq.merge(self._calls_and_callers(), self.agents(), key=lambda arrival: arrival.at_s)
+        return heapq.merge(
+            self._backlogs(), self._calls_and_callers(), self.agents(), key=lambda arrival: arrival.at_s
+        )
 
     def agents(self) -> list[Agent]:
         """The same agents every time, to be played once."""
@@ -123,6 +125,10 @@ class Load:
         if self.shape.concurrency and not isinstance(self.source, Path):
             for stream in self._synthetic(self.source).streams:  # a rare one may be missing from the sample
                 survey.add_kind(stream.tenant, Priority[stream.priority.upper()], stream.prompt_logprobs)
+        for _, stream in self._closed_streams():
+            survey.add_kind(stream.tenant, Priority[stream.priority.upper()], stream.prompt_logprobs)
+            survey.callers += stream.concurrency or 0
+            survey.span_s = max(survey.span_s, self._pace()[1])
         for agent in self.agents():
             survey.add_kind(agent.tenant, agent.priority)
             survey.agents += 1
@@ -138,6 +144,17 @@ class Load:
             return replace(self, shape=replace(self.shape, duration_s=None)).calls(skipped)
         sample = islice(self._from_source(skipped), self.shape.max_requests or _SAMPLED_REQUESTS)
         return self._fitted(sample, skipped)
+
+    def _closed_streams(self) -> list[tuple[int, Stream]]:
+        streams = [] if isinstance(self.source, Path) else self._synthetic(self.source).streams
+        return [(index, stream) for index, stream in enumerate(streams) if stream.concurrency]
+
+    def _backlogs(self) -> Iterator[Caller]:
+        for index, stream in self._closed_streams():
+            calls = stream.calls(index, self.capacity, self.shape.seed)
+            # Bounded, or a stream whose every prompt is too long would be read for ever.
+            sessions = ([call] for call in self._sized(islice(calls, _MOST_SYNTHETIC_REQUESTS), Counter()))
+            yield from [Caller(0.0, sessions, self._pace()[1])] * (stream.concurrency or 0)
 
     def _calls_and_callers(self) -> Iterator[Call | Caller]:
         sessions = self._sessions(self.calls())

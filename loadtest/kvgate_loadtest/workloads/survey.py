@@ -19,6 +19,8 @@ class Survey:
     sessions: int = 0
     """The runs of two or more requests that wait for one another."""
     agents: int = 0
+    callers: int = 0
+    """Of the streams that are closed loops."""
     span_s: float = 0.0
     prompt_tokens: int = 0
     answer_tokens: int = 0

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, repeat
 from random import Random
 from statistics import fmean
 from typing import Annotated, Literal
@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from kvgate_loadtest.call import SPAN_TOKENS, Call
 from kvgate_loadtest.workloads.capacity import Capacity
 from kvgate_loadtest.workloads.lengths import Count, Lengths, NonNegative, Positive, draw
-from kvgate_loadtest.workloads.sessions import Team
+from kvgate_loadtest.workloads.sessions import MOST_AGENTS, Team
 from kvgate_policies.request import Priority
 
 
@@ -53,10 +53,12 @@ class Stream(Struct, frozen=True, forbid_unknown_fields=True):
     streamed: bool = True
     max_tokens: Count | None = None
     prompt_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    concurrency: Annotated[int, Meta(gt=0, le=MOST_AGENTS)] | None = None
+    """A backlog that never empties: so many clients each send a request when their last has ended."""
 
     def __post_init__(self) -> None:
-        if [self.rate, self.load, self.bursts].count(None) != 2:
-            raise ValueError("give exactly one of `rate`, `load` and `bursts`")
+        if [self.rate, self.load, self.bursts, self.concurrency].count(None) != 3:
+            raise ValueError("give exactly one of `rate`, `load`, `bursts` and `concurrency`")
 
     def mean_rate(self, capacity: Capacity) -> float:
         if self.bursts:
@@ -70,7 +72,10 @@ class Stream(Struct, frozen=True, forbid_unknown_fields=True):
 
     def calls(self, index: int, capacity: Capacity, seed: int) -> Iterator[Call]:
         rng = Random(f"{seed}/{index}")
-        times = self.bursts.times(rng) if self.bursts else poisson(self.mean_rate(capacity), rng)
+        if self.concurrency:
+            times: Iterator[float] = repeat(0.0)
+        else:
+            times = self.bursts.times(rng) if self.bursts else poisson(self.mean_rate(capacity), rng)
         return (self._call(at_s, index, rng) for at_s in times)
 
     def _call(self, at_s: float, index: int, rng: Random) -> Call:
@@ -112,8 +117,10 @@ class Synthetic(Struct, frozen=True, forbid_unknown_fields=True):
 
     def calls(self, capacity: Capacity, seed: int) -> Iterator[Call]:
         """In order of arrival, and without end: the caller cuts it at `duration_s` or elsewhere."""
-        streams = (stream.calls(index, capacity, seed) for index, stream in enumerate(self.streams))
-        return heapq.merge(*streams, key=lambda call: call.at_s)
+        numbered = ((index, each) for index, each in enumerate(self.streams) if not each.concurrency)
+        return heapq.merge(
+            *(each.calls(index, capacity, seed) for index, each in numbered), key=lambda call: call.at_s
+        )
 
 
 def poisson(rate: float, rng: Random) -> Iterator[float]:

@@ -92,7 +92,9 @@ def loadtest(
         click.echo("Measuring the target", err=True)
         targets = asyncio.run(measure(servers, named, admin_url, endpoint, options.context_tokens))
         capacity, warnings = _capacity(targets, options)
-        experiment = options.experiment(source, capacity, _describe(targets), _RAMP_STEP_S)
+        experiment = options.experiment(
+            source, capacity, _describe(targets), _RAMP_STEP_S, targets[-1].probed.model
+        )
         experiment.answer_length = None if experiment.load.has_own_prompts else answer_length
         endpoints = [target.probed for target in targets]
         warnings += check_tenants(endpoints, experiment.survey().tenants, has_api_key=bool(api_key))

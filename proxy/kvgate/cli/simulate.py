@@ -13,7 +13,7 @@ from kvgate.planner.question import Question, deployment_for
 from kvgate_loadtest.engine.card import PRESETS, Card
 from kvgate_loadtest.errors import LoadError
 from kvgate_loadtest.live.client import AnswerLength
-from kvgate_loadtest.what_if import BASELINES, capacity_of, contender
+from kvgate_loadtest.what_if import BASELINES, WITHOUT_GATE, capacity_of, contender
 from kvgate_policies.settings import Policy
 
 _RAMP_STEP_S = 300.0
@@ -24,9 +24,9 @@ _RAMP_STEP_S = 300.0
     "--policy",
     "policies",
     multiple=True,
-    type=click.Choice([*BASELINES, *(policy.value for policy in Policy)]),
+    type=click.Choice([*WITHOUT_GATE, *(policy.value for policy in Policy)]),
     metavar="NAME",
-    help=f"What to compare, repeated: {', '.join([*BASELINES, *Policy])}. "
+    help=f"What to compare, repeated: {', '.join([*WITHOUT_GATE, *Policy])}. "
     "By default the first three and the gate's own.",
 )
 @click.option("--cap", type=values.COUNT, help="Requests in flight under `cap` and `limits`.")
@@ -53,7 +53,7 @@ def simulate(
     if (model or gpu or tp) and (preset or not (model and gpu)):
         raise click.UsageError("The card is either --preset, or --model and --gpu with perhaps --tp.")
     with user_errors():
-        source, settings = options.source(), options.settings()
+        source, settings = options.source(), options.settings(model)
         if model and gpu:
             question = Question(model=model, gpu=gpu, tp=tp or 1, max_model_len=options.context_tokens)
             deployment = deployment_for(question)
@@ -67,7 +67,7 @@ def simulate(
             scratch_bytes=scratch_bytes or card.scratch_bytes,
         )
         measured_on = f"the simulated engine ({name}), in virtual time"
-        experiment = options.experiment(source, capacity_of(card), measured_on, _RAMP_STEP_S)
+        experiment = options.experiment(source, capacity_of(card), measured_on, _RAMP_STEP_S, model)
         experiment.answer_length = AnswerLength.STOP_AFTER
         names = dict.fromkeys(policies or (*BASELINES, settings.policy.value))
         contenders = [contender(name, card, settings, options.tenants(), cap, options.seed) for name in names]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from kvgate_policies.limits import Limits
-from kvgate_policies.request import Tenant
+from kvgate_policies.request import Priority, Tenant
 from kvgate_policies.settings import PositiveCount, PositiveSeconds, SloOverrides
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
@@ -70,4 +70,5 @@ class TenantSettings(Struct, frozen=True, forbid_unknown_fields=True):
         return Limits(self.max_concurrent, self.requests_per_minute, self.tokens_per_minute)
 
     def tenant(self, name: str) -> Tenant:
-        return Tenant(name, self.weight, self.pool_share, self.slo)
+        usual, highest = Priority[self.default_priority.upper()], Priority[self.max_priority.upper()]
+        return Tenant(name, self.weight, self.pool_share, self.slo, usual, highest)

@@ -36,8 +36,6 @@ _DISTRUST_S = 5.0
 
 class Account(NamedTuple):
     tenant: Tenant
-    max_priority: Priority = Priority.INTERACTIVE
-    default_priority: Priority = Priority.STANDARD
     models: frozenset[str] | None = None
     limits: Limits = Limits()
     key_id: str | None = None
@@ -50,7 +48,7 @@ class Account(NamedTuple):
         name = (claimed or "").lower()
         if name and name not in _PRIORITIES and not lenient:
             raise GateError(400, "invalid_priority", "x-priority must be interactive, standard or batch.")
-        return max(_PRIORITIES.get(name, self.default_priority), self.max_priority)
+        return self.tenant.priority_for(_PRIORITIES.get(name))
 
 
 class Accounts:
@@ -64,8 +62,6 @@ class Accounts:
         for name, settings in tenants.items():
             account = self._by_name[name] = Account(
                 settings.tenant(name),
-                _PRIORITIES[settings.max_priority],
-                _PRIORITIES[settings.default_priority],
                 None if settings.models is None else frozenset(settings.models),
                 settings.limits,
             )

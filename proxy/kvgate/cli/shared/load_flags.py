@@ -20,6 +20,7 @@ from kvgate_loadtest.agent import SDK_TIMEOUT_S
 from kvgate_loadtest.errors import LoadError
 from kvgate_loadtest.experiment import DEFAULT_RAMP_GOAL, DEFAULT_SLO, Contender, Experiment
 from kvgate_loadtest.goals import ALL, CLASSES, TENANT, Goal, misses
+from kvgate_loadtest.levels import Levels
 from kvgate_loadtest.ramp import Ramp
 from kvgate_loadtest.reports.summary import summarize
 from kvgate_loadtest.reports.terminal import show_lines, show_progress, show_results
@@ -30,8 +31,9 @@ from kvgate_loadtest.workloads.capacity import Capacity
 from kvgate_loadtest.workloads.load import Load, Shape, Source, has_agents
 from kvgate_loadtest.workloads.sessions import MOST_AGENTS
 from kvgate_loadtest.workloads.synthetic import Synthetic
-from kvgate_policies.request import Tenant
-from kvgate_policies.settings import Settings, Slo
+from kvgate_policies.request import Priority, Tenant
+from kvgate_policies.settings import Classes, OwnLevels, Settings, Slo, SloOverrides
+from kvgate_policies.slo import slo_for
 
 EPILOG = "\b\nWORKLOAD is a trace, a file of prompts, a .yaml workload file, or one of:\n" + "\n".join(
     f"  {name:10} {description}" for name, description in DESCRIPTIONS.items()
@@ -94,7 +96,7 @@ load_options = values.together(
     ),
     click.option("--prefill-rate", type=values.POSITIVE, help="Its prompt tokens a second."),
     click.option("--step-ms", type=values.POSITIVE, help="Its time between tokens when idle."),
-    click.option("--config", type=Path, metavar="FILE", help="A gate's config, for its `slo` and policy."),
+    click.option("--config", type=Path, metavar="FILE", help="A gate's config, for its levels and policy."),
     click.option(
         "--ttft-s",
         type=values.SECONDS,
@@ -187,7 +189,7 @@ class Options:
             )
         if self.agents and self.concurrency:
             raise LoadError("--concurrency means --agents in a workload that has them; give only one")
-        if self.ramp and self.settings().slo == Slo():
+        if self.ramp and self.settings().slo == Slo() and not self._has_own_levels:
             raise LoadError("--ramp agents needs a service level to judge its steps by, such as --ttft-s 10")
 
     @cached_property
@@ -209,22 +211,36 @@ class Options:
     def _gate_config(self) -> Config:
         return load_config(self.config, environ={}) if self.config else Config()
 
+    @property
+    def _has_own_levels(self) -> bool:
+        return self._gate_config.has_levels or any(tenant.slo for tenant in self.tenants())
+
     def tenants(self) -> list[Tenant]:
         return [each.tenant(name) for name, each in self._gate_config.tenants.items()]
 
-    def settings(self) -> Settings:
+    def settings(self, model: str | None = None) -> Settings:
         """Service levels come from the flags, over the config's if it has any, or else over the defaults.
 
-        Agents have no defaults: one that waits minutes for room is better off than one that is refused.
+        Beside agents, only `interactive` requests have defaults: an agent that waits minutes for room is
+        better off than one that is refused. The levels of `model`, or of the only one named, go to the top.
         """
         settings = self._gate_config.admission
         flags = {name: value for name in Slo.__struct_fields__ if (value := getattr(self, name)) is not None}
-        slo = DEFAULT_SLO if settings.slo == Slo() and not has_agents(self._source) else settings.slo
-        return structs.replace(settings, slo=structs.replace(slo, **flags))
+        if not self._has_own_levels:
+            if not has_agents(self._source):
+                settings = structs.replace(settings, slo=DEFAULT_SLO)
+            elif not flags:
+                chat_levels = OwnLevels(SloOverrides(*structs.astuple(DEFAULT_SLO)))
+                settings = structs.replace(settings, classes=Classes(interactive=chat_levels))
+        if model is None and len(settings.models) == 1:
+            [model] = settings.models
+        slo = slo_for(structs.replace(settings, classes=Classes()), model or "", Priority.STANDARD, Tenant())
+        return structs.replace(settings, slo=structs.replace(slo, **flags), models={})
 
     def experiment(
-        self, source: Source, capacity: Capacity, measured_on: str, ramp_step_s: float
+        self, source: Source, capacity: Capacity, measured_on: str, ramp_step_s: float, model: str | None
     ) -> Experiment:
+        settings = self.settings(model)
         day_first = self.date_order == "dmy" if self.date_order else None
         shape = Shape(
             seed=self.seed,
@@ -246,7 +262,8 @@ class Options:
             Path(self.workload).name,
             measured_on,
             Load(source, capacity, shape),
-            self.settings().slo,
+            settings.slo,
+            levels=Levels(settings, self.tenants()),
             ramp=Ramp(self.ramp) if self.ramp else None,
             goals=list({goal.group: goal for goal in self.min_goodput}.values()),
         )
