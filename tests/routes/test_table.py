@@ -1,8 +1,10 @@
+import json
 import pickle
 
 import pytest
 
 from kvgate.protocol.dialect import Dialect
+from kvgate.routes.reader import read_request
 from kvgate.routes.table import ROUTES, Handling, find_route, stored_response_id
 
 
@@ -72,3 +74,20 @@ def test_stored_responses_are_found_by_id(method, end):
 )
 def test_a_finished_stream_is_told_from_a_cut_one(dialect, tail, ended):
     assert dialect.has_ended(tail) is ended
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "omits"),
+    [
+        ("/v1/completions", {"stream": True}, True),
+        ("/v1/chat/completions", {"stream": True, "stream_options": {"include_usage": False}}, True),
+        ("/v1/chat/completions", {"stream": True, "stream_options": {"include_usage": True}}, False),
+        ("/v1/chat/completions", {"stream": True, "stream_options": {"continuous_usage_stats": True}}, False),
+        ("/v1/completions", {"stream": True, "stream_options": "usage"}, False),
+        ("/v1/completions", {}, False),
+        ("/v1/messages", {"stream": True}, False),
+    ],
+)
+def test_a_stream_that_would_have_no_usage_is_noted(path, fields, omits):
+    body = json.dumps(fields).encode()
+    assert read_request(find_route("POST", path).parse, body, 9).omits_usage is omits

@@ -97,6 +97,8 @@ class _ChoicesReply(Reply):
         ]
         if self._options.include_usage and self._options.continuous_usage_stats:
             chunk["usage"] = token_usage(len(choice.prompt), tokens)
+        if finish_reason is not None and not self._options.include_usage:
+            chunk["system_fingerprint"] = _FINGERPRINT
         return _data(chunk)
 
     def _usage(self) -> Json:

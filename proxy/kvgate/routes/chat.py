@@ -46,7 +46,7 @@ def parse_chat(reader: Reader) -> None:
 def parse_chat_batch(reader: Reader) -> None:
     fields, request = reader.fields, reader.request
     _read_sampling(reader)
-    request.streamed = False
+    request.streamed = request.omits_usage = False
     add_conversations(request, reader.listed(fields.get("messages")), template_options(fields))
 
 

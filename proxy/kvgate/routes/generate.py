@@ -40,7 +40,8 @@ def _read_tgi(reader: Reader) -> None:
     request.streamed = as_bool(fields.get("stream"))
     request.sources = reader.prompts(as_text(fields.get("inputs")))
     request.max_tokens = as_max_tokens(parameters.get("max_new_tokens"))
-    request.adapter = as_name(parameters.get("adapter_id"))
+    if adapter := as_name(parameters.get("adapter_id")):
+        request.adapter, request.named_adapters = adapter, (*request.named_adapters, adapter)
     reader.set_n(as_int(parameters.get("best_of")) or 1)
     if as_bool(parameters.get("decoder_input_details")):
         request.prompt_logprobs = 0

@@ -24,6 +24,6 @@ def parse_invocation(reader: Reader) -> None:
             request.sources = []
             parse(reader)
             sources += request.sources
-    request.sources = sources
+    request.sources, request.omits_usage = sources, False
     # Its reply has no one shape to merge, and a header may name an adapter that a chunk would lack.
     request.listing, request.chunkable, request.options_digest = None, False, None

@@ -64,6 +64,8 @@ class ParsedRequest:
     model: str | None = None
     """None asks for the backend's default."""
     streamed: bool = False
+    omits_usage: bool = False
+    """A stream that has no usage as it stands, and would have one under `include_usage`."""
     priority: int | None = None
     """The engine's own field, if the client set it."""
     session_id: str | None = None
@@ -94,6 +96,8 @@ class ParsedRequest:
     cache_salt: str | None = None
     adapter: str | None = None
     """Where it is not named by `model`."""
+    named_adapters: tuple[str, ...] = ()
+    """All that it names outside `model`, for a tenant that may use only some."""
     chunkable: bool = True
     """Nothing in the request would make it miss the blocks that a chunk of its ids has cached."""
     media_items: int = 0

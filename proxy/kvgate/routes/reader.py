@@ -39,6 +39,7 @@ def read_request(parse: Parser, body: bytes, max_fan_out: int, packed: bool = Fa
         reader.limit("The number of sequences", len(request.sources) * request.n, _SEQUENCES_PER_FAN_OUT)
         if not standard:
             request.listing = request.options_digest = None
+            request.omits_usage = False
         if packed:
             for source in request.sources:
                 source.query = _packed(source.query)
@@ -77,10 +78,15 @@ class Reader:
                 fields.get("lora_path") or fields.get("extra_key") or fields.get("kv_transfer_params")
             ),
         )
+        if (adapters := fields.get("lora_path")) is not None:
+            self.request.named_adapters = tuple(
+                {as_name(each) or "" for each in self.listed(adapters)} - {""}
+            )
 
     def read_sampling(self, default_max_tokens: int | None) -> None:
         fields, request = self.fields, self.request
         request.streamed = as_bool(fields.get("stream"))
+        request.omits_usage = request.streamed and _omits_usage(fields.get("stream_options"))
         # Older engines run `best_of` sequences, and give back the best `n`.
         self.set_n(max(as_int(fields.get("n")) or 1, as_int(fields.get("best_of")) or 1))
         request.max_tokens = as_max_tokens(fields.get("max_tokens"), default_max_tokens)
@@ -173,6 +179,14 @@ def as_max_tokens(value: object, default: int | None = None) -> int | None:
 
 def as_logprobs(count: int | None) -> int | None:
     return count if count is None or count >= -1 else 0
+
+
+def _omits_usage(options: object) -> bool:
+    """Only if the options are plainly valid, so that asking for usage cannot mend or hide an error."""
+    if not isinstance(options, dict):
+        return options is None
+    asked = options.get("include_usage"), options.get("continuous_usage_stats")
+    return all(each is None or each is False for each in asked)
 
 
 def _packed(query: Query | bytes | None) -> bytes | None:

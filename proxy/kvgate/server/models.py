@@ -1,7 +1,7 @@
 """The models that the backends serve, and which of them a request names."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -15,10 +15,12 @@ from kvgate.backends.monitor import REFRESH_WAIT_S
 from kvgate.backends.settings import EngineKind
 from kvgate.backends.status import State
 from kvgate.protocol.errors import GateError
+from kvgate.server.context import RequestContext
 from kvgate.server.refusals import no_backend
 from kvgate.tokenize.estimator import Estimator, Model
 from kvgate_policies.cost import hash_block_tokens_for
 
+_ADAPTER_HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
 _MAX_ALIASES = 256
 _LOAD_ADAPTER_S = 10.0
 
@@ -50,6 +52,10 @@ class ModelCatalog:
         )
         for model in self._models.values():
             self._estimator.prepare(model)
+
+    def __contains__(self, name: str) -> bool:
+        """Whether a new request that names it would be taken, if only to wait."""
+        return name in self._models or self._fleet.expects(name)
 
     async def find(self, name: str | None) -> Model:
         """The model of that name, or the default one. Raises a 404, or a 503 if there is no list to go by."""
@@ -103,6 +109,14 @@ class ModelCatalog:
 def unknown_model(name: str, doubt: str = "") -> GateError:
     message = f"The model `{name[:200]}` does not exist. GET /v1/models lists those that do.{doubt}"
     return GateError(404, "model_not_found", message)
+
+
+def require_allowed(context: RequestContext, names: Iterable[str | None]) -> None:
+    """A tenant's list of models also holds for the adapters that are named in other ways."""
+    if context.account.models is not None:
+        for name in (*names, *context.http.headers.getall(_ADAPTER_HEADER, ())):
+            if name and not context.account.may_use(name):
+                raise unknown_model(name)
 
 
 def _is_vllm(backend: Backend) -> bool:

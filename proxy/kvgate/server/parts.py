@@ -127,7 +127,13 @@ class PartRelay:
         self._merged = merged
         self._part = part
 
-    async def carry(self, reply: Reply, extra_headers: Mapping[str, str], progress: Progress) -> None:
+    async def carry(
+        self,
+        reply: Reply,
+        extra_headers: Mapping[str, str],
+        progress: Progress,
+        edit: Callable[[bytes], bytes] | None = None,
+    ) -> None:
         await self._merged.take_head(reply, extra_headers)
         if reply.status != 200 or not reply.is_event_stream:
             self.tail = await reply.read()
@@ -136,4 +142,4 @@ class PartRelay:
         async for events in reply.read_events():
             self.tail = self.tail[-TAIL_BYTES:] + events
             progress.note(events, monotonic())
-            await self._merged.take_events(self._part, events)
+            await self._merged.take_events(self._part, edit(events) if edit else events)

@@ -16,7 +16,7 @@ from kvgate.routes.table import MODEL, MODELS, Handling, Route, model_id, stored
 from kvgate.server.connections import Connections
 from kvgate.server.context import RequestContext
 from kvgate.server.keys import BackendKeys
-from kvgate.server.models import unknown_model
+from kvgate.server.models import require_allowed, unknown_model
 from kvgate.server.origins import Origins
 from kvgate.server.refusals import no_backend
 from kvgate.server.stored import StoredResponses
@@ -61,7 +61,7 @@ class Passthrough:
         if "Origin" in context.http.headers:  # A plain GET has had no preflight to learn from.
             with await self._connections.send_to_any(context, backends, "GET", MODELS.path) as reply:
                 self._origins.learn(context.http, reply.headers)
-        return cards
+        return [card for card in cards if context.account.may_use(card["id"])]
 
     def _json(self, context: RequestContext, value: object) -> web.Response:
         body = msgspec.json.encode(value)
@@ -115,6 +115,15 @@ class Passthrough:
             response_id = stored_response_id(context.http.rel_url.raw_path)
             owner = await self._stored.locate(context, response_id or "", list(self._fleet.backends.values()))
             return [owner] if owner else everyone
-        if len(everyone) > 1 and context.body and (model := await self._estimator.read_model(context.body)):
-            return self._fleet.serving(model) or everyone
-        return everyone
+        allowed = None if context.http.method == "OPTIONS" else context.account.models
+        has_choice = len(everyone) > 1 or allowed is not None
+        model = await self._estimator.read_model(context.body) if has_choice and context.body else None
+        if allowed is None:
+            return (model and self._fleet.serving(model)) or everyone
+        require_allowed(context, [model])
+        # A request that names no model must not be answered by another tenant's.
+        return list(
+            dict.fromkeys(
+                each for name in ([model] if model else allowed) for each in self._fleet.serving(name)
+            )
+        )
