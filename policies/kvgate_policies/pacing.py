@@ -19,7 +19,7 @@ def chunk_s(endpoint: Endpoint) -> float:
     bound_s = tuning.CHUNK_SHARE * min(protected.ttft_s or math.inf, protected.stall_s or math.inf)
     if bound_s == math.inf:
         bound_s = tuning.CHUNK_STEPS * latency.bare_step_s
-    return max(bound_s, tuning.MIN_CHUNK_LEADS * latency.lead_s)
+    return max(bound_s, _least_chunk_s(endpoint))
 
 
 def time_to_first_token_s(candidate: Candidate) -> float:
@@ -27,7 +27,8 @@ def time_to_first_token_s(candidate: Candidate) -> float:
     endpoint, prefill_s, tpot_s = candidate.endpoint, candidate.prefill_s, candidate.endpoint.protected.tpot_s
     gaps_s = int(prefill_s / chunk_s(candidate.endpoint)) * endpoint.latency.lead_s
     if tpot_s and gaps_s and endpoint.clock.sequences:
-        gaps_s = max(gaps_s, prefill_s * min(endpoint.step_s / tpot_s, 1.0))
+        unaffordable_s = prefill_s - max(_decode_slack_s(candidate), 0.0)
+        gaps_s = max(gaps_s, unaffordable_s * min(endpoint.step_s / tpot_s, 1.0))
     return endpoint.latency.lead_s + prefill_s + gaps_s
 
 
@@ -59,20 +60,30 @@ def delay_s(candidate: Candidate) -> float:
     tpot_s, step_s = endpoint.protected.tpot_s, endpoint.step_s
     if tpot_s is None or burst_s <= step_s or tpot_s <= endpoint.latency.bare_step_s:
         return 0.0
-    shortfall_s = backlog_s + burst_s - _decode_slack_s(candidate)
-    return backlog_s + step_s * shortfall_s / max(tpot_s - step_s, step_s) if shortfall_s > 0 else 0.0
+    if not _is_patient(candidate):
+        return _time_to_earn_s(candidate, backlog_s + burst_s - _decode_slack_s(candidate))
+    if _can_chunk(candidate):
+        burst_s = min(burst_s, _least_chunk_s(endpoint))
+    # Short outputs never earn enough, so now and then it borrows as an urgent prompt does.
+    borrows_in_s = endpoint.last_patient_s + 2 * chunk_s(endpoint) - now_s
+    return min(
+        _time_to_earn_s(candidate, backlog_s + burst_s - _spare_slack_s(candidate)),
+        max(borrows_in_s, _time_to_earn_s(candidate, backlog_s + burst_s - _decode_slack_s(candidate))),
+    )
 
 
 def next_chunk_end(candidate: Candidate) -> int | None:
     """Where its next chunk ends, or None if it is time to send the request itself."""
+    request, endpoint, prefill_s = candidate.request, candidate.endpoint, candidate.prefill_s
     if not _wants_chunks(candidate):
         return None
-    request, endpoint, prefill_s = candidate.request, candidate.endpoint, candidate.prefill_s
     start, block_tokens = endpoint.cached_tokens(request), endpoint.config.block_tokens
-    even_s = prefill_s / math.ceil(prefill_s / chunk_s(candidate.endpoint))
-    tokens = endpoint.latency.tokens_within(start, even_s)
     if _is_unmeasured(candidate):
         tokens = tuning.TELLING_TOKENS + block_tokens
+    else:
+        tokens = endpoint.latency.tokens_within(
+            start, prefill_s / math.ceil(prefill_s / _own_chunk_s(candidate))
+        )
     end = start + max(tokens, block_tokens)
     cut = end // block_tokens * block_tokens + 1  # hits are whole blocks short of a prompt's end
     return cut if cut < candidate.allocation.longest_prompt_tokens else None
@@ -101,23 +112,41 @@ def chunk_order(request: Request) -> tuple[Priority, float]:
     return request.priority, request.estimate.rank
 
 
+def _least_chunk_s(endpoint: Endpoint) -> float:
+    return tuning.MIN_CHUNK_LEADS * endpoint.latency.lead_s
+
+
+def _own_chunk_s(candidate: Candidate) -> float:
+    """A patient prompt takes only what the outputs can spare."""
+    endpoint = candidate.endpoint
+    if not _is_patient(candidate):
+        return chunk_s(endpoint)
+    spare_s = _spare_slack_s(candidate) - endpoint.prefills.backlog_s(candidate.now_s)
+    return max(
+        min(spare_s, tuning.PATIENT_CHUNKS * chunk_s(endpoint)), _least_chunk_s(endpoint), endpoint.step_s
+    )
+
+
+def _can_chunk(candidate: Candidate) -> bool:
+    request, endpoint, allocation, _, now_s = candidate
+    is_allowed = endpoint.settings.slices and endpoint.chunk_audit.allows(now_s)
+    return request.cost.sliceable and allocation.uses_cache and is_allowed
+
+
 def _wants_chunks(candidate: Candidate) -> bool:
     """Running streams gain from shorter steps; under a deadline, so does whoever comes next."""
-    request, endpoint, now_s = candidate.request, candidate.endpoint, candidate.now_s
-    if not (request.cost.sliceable and candidate.allocation.uses_cache and endpoint.settings.slices):
+    endpoint, now_s = candidate.endpoint, candidate.now_s
+    if not _can_chunk(candidate):
         return False
     has_company = len(endpoint.kv_cache.allocations) > 1
     more_may_come = has_company or now_s - endpoint.prefills.last_sent_s < candidate.prefill_s
     others_gain = endpoint.clock.has_streams or (more_may_come and endpoint.protected.ttft_s is not None)
-    is_long = endpoint.latency.is_trusted and candidate.prefill_s > chunk_s(endpoint)
-    return (
-        _is_unmeasured(candidate) or (is_long and (others_gain or _is_patient(candidate)))
-    ) and endpoint.chunk_audit.allows(now_s)
+    is_long = endpoint.latency.is_trusted and candidate.prefill_s > _own_chunk_s(candidate)
+    return _is_unmeasured(candidate) or (is_long and (others_gain or _is_patient(candidate)))
 
 
 def _is_patient(candidate: Candidate) -> bool:
-    """Whether others that may come at any moment have a tighter deadline than its own."""
-    return (candidate.endpoint.protected.ttft_s or math.inf) < (candidate.request.slo.ttft_s or math.inf)
+    return candidate.endpoint.protected.outranks(candidate.request.slo)
 
 
 def _is_unmeasured(candidate: Candidate) -> bool:
@@ -140,7 +169,20 @@ def _allowed_backlog_s(candidate: Candidate) -> float:
     return max(lookahead_s, tuning.BATCHED_SHARE * chunk_s(candidate.endpoint) - candidate.prefill_s)
 
 
-def _decode_slack_s(candidate: Candidate) -> float:
+def _time_to_earn_s(candidate: Candidate, slack_s: float) -> float:
+    """How long the engine must only decode for its outputs to gain so much."""
+    endpoint, step_s = candidate.endpoint, candidate.endpoint.step_s
+    if slack_s <= 0 or (tpot_s := endpoint.protected.tpot_s) is None:
+        return 0.0
+    return endpoint.prefills.backlog_s(candidate.now_s) + step_s * slack_s / max(tpot_s - step_s, step_s)
+
+
+def _spare_slack_s(candidate: Candidate) -> float:
+    """What the outputs have earned, less a chunk that is kept for the next urgent prompt."""
+    return _decode_slack_s(candidate, lends=False) - chunk_s(candidate.endpoint)
+
+
+def _decode_slack_s(candidate: Candidate, *, lends: bool = True) -> float:
     """How much more delay the output closest to missing its `tpot_s` can bear."""
     endpoint, two_chunks_s = candidate.endpoint, 2 * chunk_s(candidate.endpoint)
     steps, step_s, least_s = endpoint.clock.steps, endpoint.step_s, math.inf
@@ -152,8 +194,9 @@ def _decode_slack_s(candidate: Candidate) -> float:
         if not request.streamed and slo.ttft_s is not None:
             began_s = request.arrived_s + slo.first_token_s(decode.allocation.prompt_tokens)
         generated = steps - decode.first_step + 1
-        # Where no stall is allowed a new output has no slack at all, so it is lent some.
-        due_s = began_s + max(slo.stall_s or 0.0, two_chunks_s) + slo.tpot_s * generated
+        due_s = began_s + (slo.stall_s or 0.0) + slo.tpot_s * generated
+        if lends:  # where no stall is allowed, a new output has no slack until it has earned some
+            due_s = max(due_s, began_s + two_chunks_s + step_s * generated)
         gain_s = max(slo.tpot_s - step_s, 0.0) * max(request.estimate.sure_tokens - generated, 0.0)
         slack_s = due_s + gain_s - candidate.now_s
         if -two_chunks_s < slack_s < least_s:  # one that is far behind is past saving

@@ -56,6 +56,10 @@ class ProtectedLevels:
             return
         self._tighten()
 
+    def outranks(self, slo: Slo) -> bool:
+        """Whether others that may come at any moment have a tighter deadline than this."""
+        return (self.ttft_s or math.inf) < (slo.ttft_s or math.inf)
+
     def _tighten(self) -> None:
         def least(level: str) -> float | None:
             return min(filter(None, (getattr(slo, level) for slo in self._seen_s)), default=None)

@@ -55,6 +55,8 @@ CHUNK_SHARE = 0.5
 """Of the tighter of `ttft_s` and `stall_s`: whoever waits out a chunk has the rest for itself."""
 CHUNK_STEPS = 24
 """With neither of those set, how many decode steps a chunk may cost the running streams."""
+PATIENT_CHUNKS = 0.5
+"""A patient prompt goes in smaller chunks, as an urgent request that waits one out has little time left."""
 MIN_CHUNK_LEADS = 4
 """Each chunk costs a lead, so however tight the service levels, it must be worth several."""
 LOOKAHEAD_LEADS = 3.0

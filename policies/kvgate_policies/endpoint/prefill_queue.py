@@ -151,6 +151,10 @@ class PrefillQueue:
                 return max(backlog_s, min(now_s - prefill.due_s + backlog_s, 2 * owed_s))
         return backlog_s
 
+    def due_after(self, at_s: float) -> int:
+        """The sequences that were not expected to have been prefilled by then."""
+        return sum(each.request.cost.sequences for each in self._prefills.values() if each.due_s > at_s)
+
     def backlog_tokens(self, now_s: float) -> float:
         return sum(
             prefill.work.tokens * min(max((prefill.due_s - now_s) / prefill.cost_s, 0.0), 1.0)

@@ -67,15 +67,15 @@ class Scrapes:
     def _fresh(self, now_s: float) -> _Excess:
         return self._excess if now_s - self._fresh_s <= tuning.STALE_SCRAPE_S else _NO_EXCESS
 
-    def find_limit(self, metrics: EndpointMetrics, decoding: int) -> None:
+    def find_limit(self, metrics: EndpointMetrics, decoding: int, on_their_way: int) -> None:
         """Slots bind if, step after step, the same number decode while others wait by free memory."""
         if self.max_num_seqs and metrics.running > self.max_num_seqs:
             self.max_num_seqs = metrics.running if metrics.waiting else None
         first = self._plateau
         if not (metrics.waiting and metrics.running) or metrics.usage > tuning.PLATEAU_USAGE:
             self._plateau = None
-        elif metrics.running > decoding:
-            return  # a prefill is running, and they may be waiting for its steps instead
+        elif metrics.running > decoding or metrics.waiting <= on_their_way:
+            return  # they may be waiting only for a prefill, or for the next step
         elif first is None or first.running != metrics.running:
             self._plateau = metrics
         elif (tokens := _rise(first.generated_tokens, metrics.generated_tokens)) is None or (

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from kvgate_policies import tuning
 from kvgate_policies.endpoint.allocation import Allocation
 from kvgate_policies.endpoint.chunk_audit import ChunkAudit
 from kvgate_policies.endpoint.forecast import Forecast
@@ -46,6 +47,8 @@ class Endpoint:
         """The requests that are admitted and not yet sent, with the tokens that their chunks covered."""
         self.last_foreground_s = -math.inf
         """When it last admitted a request that was not `batch`."""
+        self.last_patient_s = -math.inf
+        """When it was last sent prefill that could have waited for others."""
         self._output_blocks = 0
         self.open(config)
 
@@ -165,7 +168,8 @@ class Endpoint:
         allocated = self.allocated_blocks()
         may_wait = ours - min(decoding, self.max_num_seqs or ours)
         self.scrapes.add(metrics, now_s, blocks=observed - allocated, sequences=ours, may_wait=may_wait)
-        self.scrapes.find_limit(metrics, decoding + self.scrapes.external_sequences(now_s))
+        on_their_way = self.prefills.due_after(now_s - tuning.SCRAPE_SKEW_STEPS * self.step_s)
+        self.scrapes.find_limit(metrics, decoding + self.scrapes.external_sequences(now_s), on_their_way)
         self._output_blocks = int(max(allocated, observed)) - self.kv_cache.prompt_blocks
         self._evict()
 
@@ -274,6 +278,8 @@ class Endpoint:
         self._forecast.remove(request)
 
     def _send(self, request: Request, work: Work, now_s: float, *, signals: bool) -> Prefill:
+        if self.protected.outranks(request.slo):
+            self.last_patient_s = now_s
         if not self.prefills:
             self.sampler.time_streams(now_s)
         return self.prefills.send(request, work, now_s, signals=signals)

@@ -8,9 +8,11 @@ sessions whose working sets fit, and let the others wait whole.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from heapq import nlargest
 from typing import NamedTuple
 
 from kvgate_policies import tuning
+from kvgate_policies.endpoint.info import EndpointId
 from kvgate_policies.endpoint.registry import Endpoints
 from kvgate_policies.endpoint.state import Endpoint
 from kvgate_policies.request import Priority, Request
@@ -22,6 +24,7 @@ from kvgate_policies.settings import Settings
 
 _REVIEW_EVERY_STEPS = 4
 """Bounds the work: a review walks every resident and every held turn."""
+_ROOMIEST_TRIED = 3
 
 
 class Review(NamedTuple):
@@ -133,7 +136,8 @@ class SessionAdmission:
             self._enter(request, home, now_s)
             return None
 
-        pool = _best_pool(pools, request, session, Counter())
+        warmest = max(pools, key=lambda pool: pool.endpoint.cached_tokens(request)).endpoint.id
+        pool = _best_pool({pool: pool.room_tokens for pool in pools}, request, session, warmest)
         rivals = [
             other
             for other in self.held.values()
@@ -159,14 +163,21 @@ class SessionAdmission:
             return due_s, session.priority, share, session.waiting_since_s
 
         promised: Counter[ResidentSet] = Counter()  # the room that those ahead are waiting for
+        rooms: dict[ResidentSet, float] = {}
+        pools_for: dict[tuple[str, str | None], list[ResidentSet]] = {}
         for turn in sorted(self.held.values(), key=order):
             request, session = turn.request, turn.session
-            if not (pools := self._pools_for(request, now_s)):
+            if (pools := pools_for.get((request.model, request.backend))) is None:
+                pools = pools_for[request.model, request.backend] = self._pools_for(request, now_s)
+                rooms |= {pool: pool.room_tokens - promised[pool] for pool in pools}
+            if not pools:
                 yield request
                 continue
             if not turn.is_due(now_s) and all(pool in promised for pool in pools):
                 continue
-            pool = _best_pool(pools, request, session, promised)
+            pool = _best_pool(
+                {pool: rooms[pool] for pool in pools}, request, session, request.estimate.cached_on
+            )
             new_tokens = 0 if session in pool.members else pool.new_tokens(turn.context, session)
             needed_tokens = promised[pool] + new_tokens
             if needed_tokens > pool.free_tokens and (turn.is_due(now_s) or rotation.outranks(turn, pool)):
@@ -176,6 +187,7 @@ class SessionAdmission:
                 yield request
             else:
                 promised[pool] += new_tokens
+            rooms[pool] = pool.room_tokens - promised[pool]
 
     def _turn_away(self, turns: list[HeldTurn], now_s: float) -> Iterator[Request]:
         """New sessions, the newest first, while rotation would take too much of the engines' time."""
@@ -212,15 +224,16 @@ class SessionAdmission:
 
 
 def _best_pool(
-    pools: list[ResidentSet], request: Request, session: Session, promised: Counter[ResidentSet]
+    rooms: dict[ResidentSet, float], request: Request, session: Session, cached_on: EndpointId | None
 ) -> ResidentSet:
     """One with room, by its cache and its emptiness; failing that, the one with most room to come."""
     context = Context.of(request)
+    pools = nlargest(_ROOMIEST_TRIED, rooms, key=rooms.__getitem__)
+    pools += [pool for pool in rooms if session in pool.members or pool.endpoint.id is cached_on]
 
     def key(pool: ResidentSet) -> tuple[float, float]:
-        room_tokens = pool.free_tokens + pool.leaving_tokens - promised[pool]
         uncached_share = 1 - pool.endpoint.cached_tokens(request) / context.tokens
-        short_tokens = max(pool.new_tokens(context, session) - room_tokens, 0)
+        short_tokens = max(pool.new_tokens(context, session) - rooms[pool], 0)
         return short_tokens, uncached_share + pool.tokens / pool.endpoint.config.tokens
 
     return min(pools, key=key) if len(pools) > 1 else pools[0]

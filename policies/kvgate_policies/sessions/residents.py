@@ -75,6 +75,11 @@ class ResidentSet:
     def leaving_tokens(self) -> int:
         return sum(self.own_tokens(each) for each, member in self.members.items() if member.is_leaving)
 
+    @property
+    def room_tokens(self) -> float:
+        """What will be free once those that are leaving have left."""
+        return self.free_tokens + self.leaving_tokens
+
     def new_tokens(self, context: Context, session: Session) -> int:
         """The part of a session's context that no other member has."""
         own = self.members[session].context.hashes if session in self.members else ()

@@ -95,7 +95,7 @@ def may_be_compacted(turn: HeldTurn, load: float, now_s: float) -> bool:
 
 def make_room(pool: ResidentSet, tokens: float, priority: Priority = Priority.INTERACTIVE) -> None:
     """Pause residents, of no higher class than `priority`, until so much will be free."""
-    while pool.free_tokens + pool.leaving_tokens < tokens:
+    while pool.room_tokens < tokens:
         resident = _next_to_pause(pool)
         if resident is None or resident.priority < priority:
             return
