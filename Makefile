@@ -27,7 +27,7 @@ test-vllm: $(READY)
 test-engines: $(READY)
 	tests/weightless_vllm/install
 	tests/cpu_engines/install-sglang
-	$(BIN)/pytest --quiet -m engines
+	$(BIN)/pytest --quiet -m engines --numprocesses 2 --dist loadfile
 
 test-system: $(READY)
 	$(BIN)/pytest --quiet -m system

@@ -20,7 +20,7 @@ from kvgate.server.deadline import in_time
 from kvgate.server.forwarding import Forwarder
 from kvgate.server.keys import Accounts, BackendKeys
 from kvgate.server.limits import Limiters
-from kvgate.server.models import ModelCatalog, unknown_model
+from kvgate.server.models import ModelCatalog, require_allowed, unknown_model
 from kvgate.server.origins import Origins
 from kvgate.server.passthrough import Passthrough
 from kvgate.server.refusals import as_gate_error, error_response
@@ -132,8 +132,7 @@ class Handler:
         if self._keys_may_differ(context) and (locked := self._fleet.awaiting_key(parsed.model)):
             # A backend that wants a key lists its models only once a client's key has opened it.
             await self._backend_keys.accepting(context.authorization, locked)
-        if parsed.model and not context.account.may_use(parsed.model):
-            raise unknown_model(parsed.model)
+        require_allowed(context, (parsed.model, *parsed.named_adapters))
         context.model = await self._models.find(parsed.model)
         if not context.account.may_use(context.model.name):
             raise unknown_model(parsed.model or "")
