@@ -6,6 +6,9 @@ from dataclasses import replace
 
 import pytest
 
+from kvgate.backends import pulse
+from kvgate.backends.control import Control
+from kvgate.server import counting
 from kvgate_loadtest.engine.card import Card
 from tests.server.client import (
     CHAT,
@@ -139,16 +142,21 @@ async def test_a_backend_that_hangs_with_health_200(start_gate, engine):
     await until_empty(gate, engine)
 
 
-async def test_a_backend_that_answers_503_is_left_out_until_it_stops(start_engine, start_gate):
-    sick, well = await start_engine(), await start_engine()
-    gate = await start_gate(sick, well)
-    sick.faults.status, backend = 503, gate.fleet.backends[sick.url]
+@pytest.mark.parametrize(("status", "ending"), [(503, "overloaded"), (500, "failed")])
+async def test_a_backend_that_fails_everything_is_left_out_until_it_stops(
+    start_engine, start_gate, status, ending
+):
+    sick, *well = [await start_engine() for _ in range(4)]
+    gate = await start_gate(sick, *well)
+    sick.faults.status, backend = status, gate.fleet.backends[sick.url]
+    body = completion(prompt=ids(9000))  # Long enough to be a suspect, had the engine crashed.
     async with asyncio.timeout(30):
         while backend.up:
-            answer = await send(gate, body=completion(prompt=ids(5)))
+            answer = await send(gate, body=body)
             assert answer.status == 200 or answer.json["error"]["type"] == "InjectedFault"
-    assert "overloaded" in [record.ending for record in gate.records]
-    assert [(await send(gate)).status for _ in range(5)] == [200] * 5
+            await backend.monitor.refresh()
+    assert 1 <= [record.ending for record in gate.records].count(ending) <= 3
+    assert [(await send(gate, body=body)).status for _ in range(5)] == [200] * 5
 
     sick.faults.status = None
     await eventually(lambda: backend.up)
@@ -245,3 +253,115 @@ async def test_a_killer_that_is_retried_does_not_kill_again(start_engine, start_
         assert (await send(gate, COMPLETIONS, body)).code == "suspected_of_crash"
     assert (await send(gate, body=completion(1, ids(4000)))).status == 200
     assert not engine.process.dead
+
+
+async def test_a_reload_ends_every_hold(start_engine, start_gate):
+    engine = await start_engine(Card(vocab_size=152_064))
+    gate = await start_gate(engine)
+    killer = completion(1, ids(4000), prompt_logprobs=0)
+    await send(gate, body=killer)
+    await eventually(gate.fleet.quarantined)
+    await engine.restart(Card(vocab_size=1000))
+    await gate.wait_ready()
+    assert (await send(gate, body=killer)).code == "suspected_of_crash"
+    await gate.reload(gate.config)
+    assert (await send(gate, body=killer)).status == 200
+
+
+async def test_ordinary_restarts_hold_back_no_size_that_was_served(gate, engine):
+    assert (await send(gate, body=completion(1, ids(400), prompt_logprobs=0))).status == 200
+    for seed in (1, 2):
+        engine.pause()
+        request = begin(gate, body=completion(1, ids(300, seed), prompt_logprobs=0))
+        await engine.until(lambda: engine.waiting)
+        await engine.stop()
+        assert (await request).status == 502
+        await eventually(lambda: not gate.fleet.ready)
+        await engine.start()
+        await gate.wait_ready()
+    assert (await send(gate, body=completion(1, ids(400, seed=3), prompt_logprobs=0))).status == 200
+
+
+@pytest.mark.parametrize(("steps", "retry_status"), [(0, 200), (1, 429)], ids=["came later", "was running"])
+async def test_a_freeze_is_blamed_only_on_what_was_running(
+    start_gate, engine, monkeypatch, steps, retry_status
+):
+    monkeypatch.setattr(pulse, "_SLOWEST_PREFILL_TOKENS_PER_S", 1e9)
+    gate = await start_gate(engine, engine={"hang_s": 0.5}, slices=False)
+    engine.pause()
+    request = begin(gate, body=(book := completion(1, ids(9000))))
+    await engine.until(lambda: engine.waiting)
+    await engine.step(steps)
+    assert (await request).status == 502
+    engine.resume()
+    await gate.wait_ready()
+    assert (await send(gate, body=book)).status == retry_status
+
+
+@pytest.fixture
+def freeze(monkeypatch):
+    """Like SIGSTOP, as the gate's own calls see it: connections are taken, and nothing is answered."""
+    frozen, call = {}, Control.call_as
+
+    async def call_unless_frozen(control, *args, **options):
+        if thaw := frozen.get(control.url):
+            await thaw.wait()
+        return await call(control, *args, **options)
+
+    def freeze(engine):
+        engine.pause()
+        return frozen.setdefault(engine.url, asyncio.Event())
+
+    monkeypatch.setattr(Control, "call_as", call_unless_frozen)
+    monkeypatch.setattr(counting, "HEDGE_AFTER_S", 0.05)
+    return freeze
+
+
+def needs_counting(seed=0):
+    return completion(1, f"{seed}" + " word" * 8000)
+
+
+async def test_a_frozen_backend_neither_counts_nor_gets_the_request(start_engine, start_gate, freeze):
+    frozen, other = await start_engine(), await start_engine()
+    gate = await start_gate(frozen, other)
+    thaw = freeze(frozen)
+    for seed in range(3):
+        answer = await send(gate, body=needs_counting(seed))
+        assert (answer.status, answer.headers["x-kvgate-price"][:14]) == (200, "prompt_tokens=")
+    assert not generations(frozen)
+
+    thaw.set()
+    frozen.resume()
+    await eventually(lambda: not gate.fleet.backends[frozen.url].health.is_silent)
+    other.pause()
+    requests = [begin(gate, body=completion(50, ids(2000, seed))) for seed in range(30)]
+    await frozen.until(lambda: generations(frozen))
+    other.resume()
+    assert {answer.status for answer in await asyncio.gather(*requests)} == {200}
+
+
+async def test_a_backend_that_fails_a_count_hands_it_on(start_engine, start_gate):
+    sick, well = await start_engine(), await start_engine()
+    gate = await start_gate(sick, well)
+    sick.faults.status = 500
+    await send(gate, body=needs_counting())
+    assert gate.records[0].cost.exact
+
+
+async def test_a_count_that_nobody_answers_leaves_time_to_run_the_request(gate, engine, freeze):
+    freeze(engine)
+    engine.resume()
+    answer = await send(gate, body=needs_counting(), headers={"x-stainless-read-timeout": "3"})
+    assert (answer.status, answer.headers["x-kvgate-price"][:22]) == (200, "prompt_tokens_estimate")
+
+
+@pytest.mark.parametrize("stage", ["key", "model"])
+async def test_the_clients_timeout_covers_the_stages_before_the_queue(
+    start_engine, start_gate, freeze, stage
+):
+    engine = await start_engine(api_key="right" if stage == "key" else None)
+    gate = await start_gate(engine)
+    freeze(engine)
+    headers = {"x-stainless-read-timeout": "0.1", "Authorization": "Bearer right"}
+    answer = await send(gate, body=completion(model="loaded just now"), headers=headers)
+    assert (answer.status, answer.code) == (429, "queue_timeout")
