@@ -20,6 +20,8 @@ _BACKLOG = 4096
 _HANDSHAKE_TIMEOUT_S = 10.0
 # Closing on a client that is still sending can destroy the refusal before it is read.
 _LINGER_S = 5.0
+# Each upload that is paused for want of room holds twice this, and one read more.
+_READ_BUFFER_BYTES = 64 << 10
 _SHED_AFTER_S = 0.5
 _SPARE_DESCRIPTORS = 48
 
@@ -44,6 +46,7 @@ class Listener(web.Server):
             lingering_time=_LINGER_S,
             auto_decompress=False,
             max_field_size=16 << 10,
+            read_bufsize=_READ_BUFFER_BYTES,
             access_log=None,
             logger=_wire_logger,
         )

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from kvgate.backends.control import is_loopback
 from kvgate.config.errors import ConfigError
 from kvgate.config.schema import Config
+from kvgate.server.allocator import keep_returning_memory
 from kvgate.server.gate import Gate
 from kvgate.server.listener import descriptor_limit, raise_descriptor_limit
 from kvgate.telemetry.sink import unblocked_stderr
@@ -22,6 +23,7 @@ def run(load: Callable[[], Config]) -> None:
     """Serve until told to stop. `load` is called again at each SIGHUP. Raises `ConfigError`."""
     config = load()
     raise_descriptor_limit()
+    keep_returning_memory()
     with unblocked_stderr(), asyncio.Runner(loop_factory=fastest_loop) as runner:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
         logging.getLogger("kvgate").setLevel(logging.INFO)
