@@ -31,7 +31,12 @@ def is_light(document: bytes) -> bool:
     """Whether parsing it holds the GIL only briefly. Small values cost far more than long strings."""
     if len(document) <= _LIGHT_VALUES:
         return True
-    return len(document) <= _LIGHT_BYTES and sum(map(document.count, (b",", b"[", b"{"))) <= _LIGHT_VALUES
+    if len(document) > _LIGHT_BYTES:
+        return False
+    import numpy as np  # Many times quicker than `bytes.count`, but too slow an import for each worker.
+
+    data = np.frombuffer(document, np.uint8)
+    return bool(sum(np.count_nonzero(data == mark) for mark in b",[{") <= _LIGHT_VALUES)
 
 
 async def in_process(function: Callable[..., Result], *args: object) -> Result:

@@ -5,8 +5,6 @@ is checked again now and then, since a server can be restarted with another temp
 """
 
 import asyncio
-import contextlib
-import ctypes
 import logging
 import re
 import threading
@@ -36,6 +34,7 @@ AGREEMENTS_NEEDED = 3
 CHECK_EVERY = 500
 _DISTRUST_REQUESTS = 200
 _MAX_KINDS = 1024
+_INLINE_MESSAGES = 1024
 # Hardly any text is this sparse, so a longer one is over the context and not worth a count here.
 _MOST_BYTES_PER_TOKEN = 12
 _THREAD_REPLY_BYTES = 2 << 20
@@ -78,14 +77,7 @@ class Loader:
             reason = type(error).__name__
             logger.info("Cannot load the tokenizer of %r (%s), so the backend will count", location, reason)
         finally:
-            _return_freed_memory()
             self.finished.set()
-
-
-def _return_freed_memory() -> None:
-    """Building a tokenizer leaves tens of megabytes free, which glibc keeps unless asked."""
-    with contextlib.suppress(OSError, AttributeError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 @dataclass(slots=True)
@@ -119,7 +111,7 @@ class Counter:
         local = self._local
         return local.inline_bytes if local else INLINE_BYTES
 
-    def count_now(self, source: Source) -> Count | None:
+    def count_now(self, source: Source, cache_salt: str | None) -> Count | None:
         """A sure count of a small source, if one can be had without waiting."""
         if source.is_counted:
             return Count(source.most_tokens, source.ids, sure=True)
@@ -128,15 +120,15 @@ class Counter:
             return None
         examined = _examine(source.query)
         record = examined and self._records.get(examined[1])
-        ids = local.ids(source.query) if record and record.spend_trust() else None
+        ids = local.ids(source.query, cache_salt) if record and record.spend_trust() else None
         return Count(len(ids), ids, sure=True) if ids is not None and self._is_plain(ids) else None
 
-    async def count(self, source: Source, tokenize: Tokenize | None) -> Count | None:
+    async def count(self, source: Source, cache_salt: str | None, tokenize: Tokenize | None) -> Count | None:
         """The best count to be had, or None."""
         if source.is_counted:
             return Count(source.most_tokens, source.ids, sure=True)
         for query in filter(None, (source.query, source.second_query)):
-            ids, record = await self._count_here(query, source.most_tokens)
+            ids, record = await self._count_here(query, source.most_tokens, cache_salt)
             if ids is not None and record and self._is_plain(ids) and record.spend_trust():
                 return Count(len(ids), ids, sure=True)
             if ids is not None and record:
@@ -157,11 +149,14 @@ class Counter:
         # A prompt over the context is let through at no cost, so only the backend may say that it is.
         return len(ids) < self._max_model_len
 
-    async def _count_here(self, query: Query | bytes, size: int) -> tuple[TokenIds | None, _Record | None]:
+    async def _count_here(
+        self, query: Query | bytes, size: int, cache_salt: str | None
+    ) -> tuple[TokenIds | None, _Record | None]:
         local = self._local
         if local is None or size > self._max_model_len * _MOST_BYTES_PER_TOKEN:
             return None, None
-        examined = await self._run(size <= INLINE_BYTES, _examine, query)
+        is_quick = isinstance(query, dict) and len(query.get("messages", ())) <= _INLINE_MESSAGES
+        examined = await self._run(is_quick or size <= INLINE_BYTES, _examine, query)
         if examined is None:
             return None, None
         query, kind = examined
@@ -169,7 +164,7 @@ class Counter:
         if record.agreements < 0:
             record.agreements += 1
             return None, None
-        return await self._run(size <= local.inline_bytes, local.ids, query), record
+        return await self._run(size <= local.inline_bytes, local.ids, query, cache_salt), record
 
     async def _check(
         self, query: Query | bytes, size: int, ids: TokenIds, record: _Record, tokenize: Tokenize | None
@@ -193,8 +188,6 @@ class Counter:
             match = next((local for local in builds if local.ids(_PROBE) == probed.ids), None)
             if match and len(builds) > 1:
                 self.loader.tokenizers = [match]
-                del builds
-                self._threads.submit(_return_freed_memory)
                 # This comparison may have been made with the other one.
                 return
             agreed = agreed and match is not None
@@ -260,7 +253,7 @@ def _kind(query: Query) -> Hashable:
     if "prompt" in query:
         return bool(query["add_special_tokens"])
     shapes = frozenset(
-        (str(message.get("role")), type(message.get("content")), *message) for message in query["messages"]
+        [(str(message.get("role")), type(message.get("content")), *message) for message in query["messages"]]
     )
     settings = [value for name, value in query.items() if name not in _CONTENT_FIELDS]
     return hash((shapes, *query, encode(settings)))

@@ -1,6 +1,7 @@
 """Works out what requests cost: at once where that is cheap or a bound will do, and exactly by `await`."""
 
 import asyncio
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
@@ -8,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from cachetools import LRUCache
 
 from kvgate.protocol.offload import INLINE_BYTES, in_process, is_light
-from kvgate.routes.parsed import ParsedRequest, Source
+from kvgate.routes.parsed import ParsedRequest, TokenIds
 from kvgate.routes.reader import read_model, read_request
 from kvgate.routes.table import Route
 from kvgate.tokenize.cost_model import CostModel, Model
@@ -29,7 +30,8 @@ _COUNTS_AT_ONCE = 8
 _MAX_BACKEND_COUNTS = 2048
 _MAX_INLINE_PROMPTS = 1024
 _PROMPT_COST_BYTES = 256
-_INLINE_HASH_TOKENS = 64_000
+_INLINE_HASH_TOKENS = 256_000
+_MAX_KEPT_IDS = 4 << 20
 
 
 class _Learned(NamedTuple):
@@ -44,6 +46,8 @@ class Estimator:
         self._models: LRUCache[Model, _Learned] = LRUCache(_MAX_MODELS)
         self._loaders: LRUCache[str, Loader] = LRUCache(_MAX_TOKENIZERS)
         self._history_tokens: LRUCache[str, int] = LRUCache(_MAX_HISTORIES)
+        self._parsing = asyncio.Lock()
+        self._kept_ids = 0
 
     def configure(self, settings: PricingSettings) -> None:
         if settings != self._settings:
@@ -64,9 +68,10 @@ class Estimator:
         assert parse is not None, "only scheduled routes are read"
         if len(body) <= INLINE_BYTES:
             return read_request(parse, body, most)
-        if await self._in_thread(is_light, body):
-            return await self._in_thread(read_request, parse, body, most)
-        return await in_process(read_request, parse, body, most, True)
+        # One at a time, so that each queues behind the counts before it, and few wait with their text parsed.
+        async with self._parsing:
+            request = await self._in_thread(lambda: is_light(body) and read_request(parse, body, most))
+        return request or await in_process(read_request, parse, body, most, True)
 
     async def read_model(self, body: bytes) -> str | None:
         """The model that a request that is not scheduled names, if it names one."""
@@ -87,16 +92,41 @@ class Estimator:
             work_bytes += source.most_tokens + _PROMPT_COST_BYTES
         counts: list[Count | None] = [None] * len(sources)
         if work_bytes <= learned.counter.inline_bytes:
-            counts = list(map(learned.counter.count_now, sources))
+            counts = [learned.counter.count_now(source, request.cache_salt) for source in sources]
         cost = learned.cost_model.cost(request, counts)
         if cost.exact:
             _drop_text(request)
         return cost
 
     async def count(self, request: ParsedRequest, model: Model, tokenize: Tokenize | None) -> Cost:
-        """The exact cost, or the best estimate. A backend that cannot count causes no error."""
+        """The exact cost, or the best estimate. A backend that cannot count causes no error.
+
+        Ids take about as much memory as their text, so only so many are kept for chunks. See `recount`.
+        """
+        cost = await self._count(request, model, tokenize)
+        if request.token_ids is not None:
+            request.token_ids = self._keep_if_room(request.token_ids)
+        return cost
+
+    async def recount(self, route: Route, body: bytes, model: Model, tokenize: Tokenize) -> TokenIds | None:
+        """The ids of a sliceable request that `count` had no room to keep, if they can be had again."""
+        request = await self.read(route, body)
+        await self._count(request, model, tokenize)
+        return request.token_ids
+
+    def _keep_if_room(self, ids: TokenIds) -> TokenIds | None:
+        if self._kept_ids + len(ids) > _MAX_KEPT_IDS:
+            return None
+        self._note_kept(len(ids))
+        weakref.finalize(ids, self._note_kept, -len(ids))
+        return ids
+
+    def _note_kept(self, ids: int) -> None:
+        self._kept_ids += ids
+
+    async def _count(self, request: ParsedRequest, model: Model, tokenize: Tokenize | None) -> Cost:
         learned = self._learned(model)
-        counts = await _count_all(learned.counter, request.sources, tokenize)
+        counts = await _count_all(learned.counter, request, tokenize)
         history = self._known_history(request)
         tokens = sum(count.tokens for count in counts if count)
         if tokens <= _INLINE_HASH_TOKENS and len(counts) <= _MAX_INLINE_PROMPTS:
@@ -143,10 +173,11 @@ class Estimator:
 
 
 async def _count_all(
-    counter: Counter, sources: list[Source], tokenize: Tokenize | None
+    counter: Counter, request: ParsedRequest, tokenize: Tokenize | None
 ) -> list[Count | None]:
+    sources, salt = request.sources, request.cache_salt
     if len(sources) == 1:
-        return [await counter.count(sources[0], tokenize)]
+        return [await counter.count(sources[0], salt, tokenize)]
     counts: list[Count | None] = [None] * len(sources)
     todo = iter(enumerate(sources))
     asks_left = _MAX_BACKEND_COUNTS
@@ -164,7 +195,9 @@ async def _count_all(
 
     async def work() -> None:
         for index, source in todo:
-            counts[index] = await counter.count(source, rationed if tokenize and asks_left > 0 else None)
+            counts[index] = await counter.count(
+                source, salt, rationed if tokenize and asks_left > 0 else None
+            )
             # A count that was made inline gave nobody else a turn.
             await asyncio.sleep(0)
 

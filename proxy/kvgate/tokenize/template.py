@@ -9,8 +9,10 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
+import msgspec
 from jinja2 import TemplateError
 from jinja2.ext import loopcontrols
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvgate.routes.anthropic import BILLING_HEADER
@@ -18,15 +20,26 @@ from kvgate.routes.chat import TEXT_FIELD_BY_TYPE, Message
 from kvgate.routes.parsed import Query
 
 _CUT_MARK = "KVGATE_CUT_HERE"
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_POSITIONS = frozenset(("first", "last", "index", "index0"))
 # Transformers adds this tag to mark the assistant's words for training. It renders its body as is.
 _TRAINING_TAG = re.compile(r"(\{%-?\s*)(end)?generation\b(?=\s*-?%\})")
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """The same rules, without working them out for each of the two things that templates ask most."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_POSITIONS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
 class ChatTemplate:
     def __init__(self, text: str, special_tokens: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols]
-        )
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
         environment.filters["tojson"] = _to_json
         environment.globals |= {"raise_exception": _raise, "strftime_now": _now, **special_tokens}
         self._template = environment.from_string(_TRAINING_TAG.sub(_as_condition, text))
@@ -80,7 +93,7 @@ class ChatTemplate:
         else:
             message["content"] = "\n".join(texts if self._takes_parts else filter(None, texts))
         if role == "assistant" and given.get("tool_calls"):
-            message["tool_calls"] = [_with_parsed_arguments(call) for call in given["tool_calls"]]
+            message["tool_calls"] = list(map(_with_parsed_arguments, given["tool_calls"]))
         if role == "assistant" and given.get("reasoning") is not None:
             message["reasoning"] = message["reasoning_content"] = given["reasoning"]
         if role == "tool" and "tool_call_id" in given:
@@ -116,12 +129,19 @@ def _developer_as_system(messages: list[Message]) -> list[Message]:
 def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
     arguments = call["function"].get("arguments")
     try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        arguments = _parse_arguments(arguments) if isinstance(arguments, str) else arguments
     except ValueError:
         arguments = None
     return call | {
         "function": call["function"] | {"arguments": arguments if isinstance(arguments, dict) else {}}
     }
+
+
+def _parse_arguments(text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except ValueError:
+        return json.loads(text)  # It is slower, but also takes NaN and lone surrogates.
 
 
 def _tool(given: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,9 @@ Importing this is slow, so it is done by the thread that loads one.
 import contextlib
 import json
 from array import array
+from codecs import BOM_UTF8
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,14 @@ import tokenizers
 from jinja2 import TemplateError
 
 from kvgate.routes.parsed import Query, TokenIds
+from kvgate.tokenize.resume import encode_resumed, separator_in
 from kvgate.tokenize.template import ChatTemplate
 
 Encode = Callable[[str, bool], TokenIds]
 
 _LIST_IDS_BELOW = 256
+_SAMPLE_CHAT = [{"role": role, "content": "Hi"} for role in ("user", "assistant") * 2 + ("user",)]
+_serials = count()
 
 
 def load_tokenizers(location: str) -> list["LocalTokenizer"]:
@@ -38,32 +43,55 @@ def load_tokenizers(location: str) -> list["LocalTokenizer"]:
         splitter = {"type": "ByteLevel", "add_prefix_space": spaced, "trim_offsets": True, "use_regex": True}
         fields = msgspec.json.decode(builds[0], type=dict[str, msgspec.Raw])
         builds.append(msgspec.json.encode(fields | {"normalizer": None, "pre_tokenizer": splitter}))
+    separator = _separator(templates, builds[0])
     return [
-        LocalTokenizer(tokenizers.Tokenizer.from_str(each.decode("utf-8-sig")), templates) for each in builds
+        LocalTokenizer(tokenizers.Tokenizer.from_str(each.decode("utf-8-sig")), templates, separator)
+        for each in builds
     ]
 
 
 class LocalTokenizer:
-    def __init__(self, tokenizer: Any, templates: dict[str, ChatTemplate]) -> None:
+    def __init__(self, tokenizer: Any, templates: dict[str, ChatTemplate], separator: str | None) -> None:
         compiles = hasattr(tokenizer, "compile")
         self._encode = _compiled(tokenizer) if compiles else _classic(tokenizer)
         self._templates = templates
+        self._separator = separator
+        self._serial = next(_serials)
         self.inline_bytes = 16 << 10 if compiles else 1 << 10
         """The most text that is quicker to count than to hand to a thread."""
 
-    def ids(self, query: Query) -> TokenIds | None:
+    def ids(self, query: Query, cache_salt: str | None = None) -> TokenIds | None:
         """What `/tokenize` should answer, or None if this cannot tell."""
         try:
             if "prompt" in query:
-                return self._encode(query["prompt"], query["add_special_tokens"])
-            if "chat_template" in query:
+                text = query["prompt"]
+            elif "chat_template" in query:
                 return None
-            for_tools = self._templates.get("tool_use") if "tools" in query else None
-            text = (for_tools or self._templates["default"]).render(query)
-            return self._encode(text, query["add_special_tokens"])
+            else:
+                for_tools = self._templates.get("tool_use") if "tools" in query else None
+                text = (for_tools or self._templates["default"]).render(query)
+            if query["add_special_tokens"] or self._separator is None:
+                return self._encode(text, query["add_special_tokens"])
+            return encode_resumed(text, self._separator, self._encode_plain, hash((self._serial, cache_salt)))
         except Exception:
             # A template can raise anything at a request that it dislikes. The backend will judge.
             return None
+
+    def _encode_plain(self, text: str) -> TokenIds:
+        return self._encode(text, False)
+
+
+class _AddedTokens(msgspec.Struct):
+    added_tokens: list[dict[str, Any]] = []
+
+
+def _separator(templates: dict[str, ChatTemplate], tokenizer_json: bytes) -> str | None:
+    """A token that the template puts between messages, at which a long conversation can be cut."""
+    try:
+        added = msgspec.json.decode(tokenizer_json.removeprefix(BOM_UTF8), type=_AddedTokens).added_tokens
+        return separator_in(templates["default"].render({"messages": _SAMPLE_CHAT}), added)
+    except Exception:
+        return None  # There is no template, or it dislikes the sample. Every prompt is then encoded whole.
 
 
 def _compiled(tokenizer: Any) -> Encode:

@@ -1,0 +1,104 @@
+"""Token ids and block hashes that are resumed from an earlier prompt with the same beginning.
+
+An agent's turn repeats its last but for the end. So a prompt is cut into segments, at places that only
+the text before them decides, and what was made of a segment is kept under a hash of it and of all that
+came before. No text is kept. The result always equals that of working from scratch.
+"""
+
+import threading
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from cachetools import LRUCache
+
+from kvgate.routes.parsed import TokenIds
+
+SEGMENT_CHARS = 8192
+SEGMENT_BLOCKS = 128
+_MAX_BYTES = 40 << 20
+"""About ten million tokens. It need only hold as many as the pools can keep resident."""
+_ENTRY_BYTES = 300
+
+
+class _Memo:
+    """Shared by the event loop and the threads that count."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._arrays: LRUCache[int, array[int]] = LRUCache(_MAX_BYTES, _size_bytes)
+
+    def get(self, key: int, make: Callable[..., "array[int]"], *args: object) -> "array[int]":
+        with self._lock:
+            found = self._arrays.get(key)
+        if found is None:
+            found = make(*args)
+            if _size_bytes(found) <= _MAX_BYTES // 16:  # One huge message must not push out every agent.
+                with self._lock:
+                    self._arrays[key] = found
+        return found
+
+
+def _size_bytes(values: "array[int]") -> int:
+    return len(values) * values.itemsize + _ENTRY_BYTES
+
+
+_memo = _Memo()
+
+
+def separator_in(text: str, added_tokens: Sequence[Mapping[str, Any]]) -> str | None:
+    """The added token that occurs most in a text, of those before which it is safe to cut.
+
+    A tokenizer finds its added tokens first, and encodes the text between them apart. So a cut changes
+    nothing if the token is always found there, and takes in nothing from its left.
+    """
+    present = [token for token in added_tokens if token["content"] and token["content"] in text]
+    for token in sorted(present, key=lambda token: -text.count(token["content"])):
+        is_plain = not (token["lstrip"] or token["single_word"] or token["normalized"])
+        if is_plain and not any(_may_hide(other, token["content"]) for other in added_tokens):
+            return str(token["content"])
+    return None
+
+
+def _may_hide(other: Mapping[str, Any], token: str) -> bool:
+    """Whether a match of the other token could take in the start of this one, or hinge on it."""
+    content: str = other["content"]
+    if other["rstrip"] and token[0].isspace():
+        return True
+    if other["single_word"] and (token[0].isalnum() or token[0] == "_"):
+        return True
+    tails = (content[start:] for start in range(content == token, len(content)))
+    return any(tail.startswith(token) or token.startswith(tail) for tail in tails)
+
+
+def encode_resumed(text: str, separator: str, encode: Callable[[str], TokenIds], link: int) -> TokenIds:
+    """`link` must differ wherever `encode` does, and between clients whose caches are kept apart."""
+    ids, start = array("I"), 0
+    for end in _cuts(text, separator):
+        segment, start = text[start:end], end
+        # With its length, as Python hashes a string's bytes and not how wide its characters are.
+        link = hash((link, len(segment), segment))
+        ids += _memo.get(link, encode, segment)
+    return ids + encode(text[start:]) if start else encode(text)
+
+
+def _cuts(text: str, separator: str) -> Iterator[int]:
+    cut = 0
+    while (cut := text.find(separator, cut + SEGMENT_CHARS)) >= 0:
+        yield cut
+
+
+def chain_hashes(ids: TokenIds, hash_block_tokens: int, link: int) -> "array[int]":
+    """One hash for each whole block, which covers `link` and all the ids up to its end."""
+    data, width = ids.tobytes(), hash_block_tokens * ids.itemsize
+    hashes, start = array("q"), 0
+    for end in range(SEGMENT_BLOCKS * width, len(data) + 1, SEGMENT_BLOCKS * width):
+        segment, start = data[start:end], end
+        hashes += _memo.get(hash((segment, link)), _hash_blocks, segment, width, link)
+        link = hashes[-1]
+    return hashes + _hash_blocks(data[start:], width, link)
+
+
+def _hash_blocks(data: bytes, width: int, link: int) -> "array[int]":
+    ends = range(width, len(data) + 1, width)
+    return array("q", [link := hash((link, data[end - width : end])) for end in ends])
