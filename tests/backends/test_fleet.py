@@ -104,11 +104,13 @@ async def test_readings_reach_the_scheduler(start_engine, watch, occupy):
     assert (reading.running, reading.usage > 0) == (1, True)
 
 
-async def test_sglang_ranks_are_read_as_one_pool(serve, watch):
+async def test_sglang_ranks_are_read_apart(serve, watch):
     stub = await serve(servers.sglang(ranks=2))
     watched = await watch(stub.url)
     stub.pages["/v1/loads"]["loads"][1] |= {"num_used_tokens": 20_000, "num_running_reqs": 3}
-    await watched.until(lambda: watched.status.readings == {0: EndpointMetrics(0.25, 3, 0)})
+    await watched.until(
+        lambda: watched.status.readings == {0: EndpointMetrics(0, 0, 0), 1: EndpointMetrics(0.5, 3, 0)}
+    )
     assert len(stub.bodies("/server_info")) == 1
 
 

@@ -51,12 +51,13 @@ class Scraper:
         if load is None:
             return
         self.saw_restart |= self.load is not None and load.restarted_since(self.load)
+        repeated = load.repeats(self.load)
         self.load, self.problem = load, None
         now_s = monotonic()
         fresh = self._pulse.fresh(load.readings, now_s, gate_has_work=bool(health.flights.requests))
         if self._pulse.stepped_s == now_s:
             health.flights.note_step(sum(reading.running for reading in load.readings.values()))
-        if fresh:
+        if fresh := {rank: reading for rank, reading in fresh.items() if rank not in repeated}:
             self.fresh_s = now_s
             if health.state is State.UP and not self.saw_restart:
                 health.observe(fresh)

@@ -20,6 +20,7 @@ from cachetools import LRUCache
 from kvgate.protocol.offload import INLINE_BYTES, in_process, is_light
 from kvgate.routes.loose import encode, pack, parse_object
 from kvgate.routes.parsed import Query, Source, TokenIds
+from kvgate.tokenize.images import ImageTokens, load_image_tokens
 
 if TYPE_CHECKING:
     from kvgate.tokenize.tokenizer import LocalTokenizer
@@ -63,6 +64,7 @@ class Loader:
     def __init__(self, location: str) -> None:
         self.tokenizers: list[LocalTokenizer] = []
         """Each way to build it, until the backend has shown which is its own."""
+        self.image_tokens: ImageTokens | None = None
         self.finished = threading.Event()
         # A daemon, so that a download that hangs cannot hold up the gate's exit.
         threading.Thread(target=self._load, args=(location,), name="kvgate-tokenizer", daemon=True).start()
@@ -77,6 +79,7 @@ class Loader:
             reason = type(error).__name__
             logger.info("Cannot load the tokenizer of %r (%s), so the backend will count", location, reason)
         finally:
+            self.image_tokens = load_image_tokens(location)
             self.finished.set()
 
 

@@ -157,7 +157,8 @@ class Estimator:
         if learned := self._models.get(model):
             return learned
         counter = Counter(model.name, model.max_model_len, self._loader(model), self._threads)
-        learned = self._models[model] = _Learned(counter, CostModel(model))
+        cost_model = CostModel(model, lambda: counter.loader.image_tokens if counter.loader else None)
+        learned = self._models[model] = _Learned(counter, cost_model)
         return learned
 
     def _loader(self, model: Model) -> Loader | None:
