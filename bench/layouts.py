@@ -69,7 +69,7 @@ class Figures(NamedTuple):
     refused: int
     failed: int
     cores: float
-    """How many of the machine's were busy."""
+    """How many the benchmark kept busy. Near the machine's number, the figures mean nothing."""
 
 
 def serve_engine(port: int) -> None:
@@ -128,16 +128,21 @@ async def deploy(layout: str, stack: AsyncExitStack, folder: Path) -> list[str]:
     return await start(balancer(gates, folder)) if layout == "nginx" else gates
 
 
+def cpu_s() -> float:
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return sum(times.user + times.system for times in map(psutil.Process.cpu_times, processes))
+
+
 async def measure(layout: str, seed: int, folder: Path) -> Figures:
     async with AsyncExitStack() as stack:
         urls = await deploy(layout, stack, folder)
         runs = [Run(layout, Slo(), DURATION_S / SPEED / 4) for _ in urls]
-        psutil.cpu_percent()
+        started_cpu_s = cpu_s()
         with suppress(TimeoutError):  # the turns that are still waiting at the end do not count
             async with asyncio.timeout(DURATION_S / SPEED), asyncio.TaskGroup() as tasks:
                 for url, run, load in zip(urls, runs, shares_of_load(len(urls), seed), strict=True):
                     tasks.create_task(play(load, run, simulated_at(url, layout == "envoy"), Prompts()))
-        cores = psutil.cpu_percent() / 100 * (psutil.cpu_count() or 1)
+        cores = (cpu_s() - started_cpu_s) / (DURATION_S / SPEED)
     return Figures(
         sum(run.sessions.turns_per_min for run in runs) / SPEED,
         max(run.sessions.longest_wait_s for run in runs) * SPEED,
