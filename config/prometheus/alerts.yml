@@ -35,11 +35,11 @@ groups:
           summary: "{{ $value | humanizePercentage }} of requests are late, refused or failed."
 
       - alert: KvgateNeedsCapacity
-        expr: avg by (job) (avg_over_time(kvgate_demand_ratio[5m])) > 1
+        expr: avg by (job, model) (avg_over_time(kvgate_model_demand_ratio[5m])) > 1
         for: 15m
         labels: { severity: warning }
         annotations:
-          summary: 'Demand is {{ $value | printf "%.1f" }} times capacity. Add engines.'
+          summary: 'Demand for {{ $labels.model }} is {{ $value | printf "%.1f" }} times capacity. Add engines.'
 
       - alert: KvgateEnginePreempting
         expr: 60 * rate(kvgate_engine_preemptions_total[5m]) > 3
@@ -68,6 +68,13 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.gpu }} has under 256 MiB free. Run kvgate check."
+
+      - alert: KvgateReloadFailed
+        expr: kvgate_config_last_reload_successful == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: A gate could not reload its config, and runs on the old one. Run kvgate check --config.
 
       - alert: KvgateLogDropping
         expr: rate(kvgate_log_dropped_lines_total[5m]) > 0

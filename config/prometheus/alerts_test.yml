@@ -85,16 +85,30 @@ tests:
   - name: lasting demand calls for capacity, a burst does not
     interval: 1m
     input_series:
-      - { series: 'kvgate_demand_ratio{job="lasting", instance="1"}', values: "1.2+0x20" }
-      - { series: 'kvgate_demand_ratio{job="lasting", instance="2"}', values: "1.8+0x20" }
-      - { series: 'kvgate_demand_ratio{job="burst", instance="1"}', values: "0.5+0x15 4+0x4" }
+      - { series: 'kvgate_model_demand_ratio{job="kvgate", model="lasting", instance="1"}', values: "1.2+0x20" }
+      - { series: 'kvgate_model_demand_ratio{job="kvgate", model="lasting", instance="2"}', values: "1.8+0x20" }
+      - { series: 'kvgate_model_demand_ratio{job="kvgate", model="burst", instance="1"}', values: "0.5+0x15 4+0x4" }
+      - { series: 'kvgate_model_demand_ratio{job="kvgate", model="idle", instance="1"}', values: "0+0x20" }
     alert_rule_test:
       - eval_time: 20m
         alertname: KvgateNeedsCapacity
         exp_alerts:
-          - exp_labels: { severity: warning, job: lasting }
+          - exp_labels: { severity: warning, job: kvgate, model: lasting }
             exp_annotations:
-              summary: Demand is 1.5 times capacity. Add engines.
+              summary: Demand for lasting is 1.5 times capacity. Add engines.
+
+  - name: a failed reload is left, and another is put right
+    interval: 1m
+    input_series:
+      - { series: 'kvgate_config_last_reload_successful{instance="left"}', values: "1 0+0x9" }
+      - { series: 'kvgate_config_last_reload_successful{instance="put right"}', values: "1 0 0 0 1+0x6" }
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: KvgateReloadFailed
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: left }
+            exp_annotations:
+              summary: A gate could not reload its config, and runs on the old one. Run kvgate check --config.
 
   - name: traffic goes around the gate
     interval: 1m

@@ -6,7 +6,7 @@ one turn of the loop share one. The caller supplies the clock and does the sendi
 """
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from functools import partial
 
 from kvgate_policies.cost import Cost
@@ -73,8 +73,8 @@ class Driver:
     def refuse_unsent(self, *, even_committed: bool = False) -> None:
         self._deliver(self.scheduler.refuse_unsent(self._now(), even_committed=even_committed))
 
-    def refuse_other_models(self, served: Container[str]) -> None:
-        self._deliver(self.scheduler.refuse_other_models(served, self._now()))
+    def refuse_other_models(self, is_served: Callable[[str], bool]) -> None:
+        self._deliver(self.scheduler.refuse_other_models(is_served, self._now()))
 
     def schedule(self) -> None:
         """Call it after telling the scheduler anything directly, such as a scrape."""

@@ -9,7 +9,7 @@ Only a pass admits, so check and allocation are one synchronous step.
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from operator import itemgetter
 from random import Random
@@ -246,9 +246,14 @@ class Scheduler:
             if even_committed or not each.committed
         ]
 
-    def refuse_other_models(self, served: Container[str], now_s: float) -> list[Decision]:
+    def refuse_other_models(self, is_served: Callable[[str], bool], now_s: float) -> list[Decision]:
         """Those that wait for a model which a new request could no longer ask for."""
-        gone = [request for model, queue in self._queues.items() if model not in served for request in queue]
+        gone = [
+            request
+            for model, queue in self._queues.items()
+            if queue and not is_served(model)
+            for request in queue
+        ]
         return [self._refuse(request, Reason.MODEL_GONE, now_s) for request in gone]
 
     def _refuse(self, request: Request, reason: Reason, now_s: float) -> Refuse:

@@ -79,7 +79,7 @@ HIT_MEMORY_POOLS = 4
 LEAST_HIT_RATE = 0.3
 """Below this, residents gain too little for anyone to wait."""
 AUDIT_COOLDOWN_S = 300.0
-"""How long either stays off before it is tried again."""
+"""How long either stays off before it is tried again, and how long one tenant's slow samples are doubted."""
 
 # Following an engine
 

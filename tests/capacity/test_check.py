@@ -205,3 +205,39 @@ async def test_real_vllm(vllm_url, gpus):
     # Its pool is pinned far below what this small model would get on an H100.
     assert [name for name in found if found[name]["level"] != "ok"] == ["plan"]
     assert found["plan"]["figures"]["measured_tokens"] == 781 * 64
+
+
+async def check_file(tmp_path, config, *flags, **env):
+    (path := tmp_path / "gate.yaml").write_text(json.dumps({"pricing": {"local_tokenizer": False}} | config))
+    arguments = ["--config", str(path), *flags]
+    return await asyncio.to_thread(CliRunner().invoke, check, arguments, env=env, catch_exceptions=False)
+
+
+async def test_a_config_is_checked_with_every_backend(start_engine, tmp_path):
+    engines = [await start_engine(), await start_engine(model="my-70b")]
+    tenants = {"team": {"models": ["my-70B"], "max_concurrent": 1}}
+    config = {"backends": [each.url for each in engines], "models": {"simulated": {}}, "tenants": tenants}
+    result = await check_file(tmp_path, config, "--json", "--strict")
+    report = json.loads(result.stdout)
+    assert [each["served_models"] for each in report["backends"]] == [["simulated"], ["my-70b"]]
+    assert [each["change"] for each in report["findings"]] == [
+        "Give the tenants keys.",
+        "Did you mean my-70b?",
+    ]
+    assert (result.exit_code, (await check_file(tmp_path, config)).exit_code) == (1, 0)
+    await engines[1].stop()
+    assert (await check_file(tmp_path, config)).exit_code == 3
+
+
+@pytest.mark.parametrize(
+    ("config", "why"),
+    [
+        ({"backends": []}, "none is given"),
+        ({"classes": {"interative": {}}}, "did you mean `classes.interactive`"),
+        ({"tenants": {"team": {"key_env": "UNSET_KEYS"}}}, "tenants.team.key_env"),
+        ({"server": {"tls_cert_file": "missing.pem"}}, "tls_cert_file"),
+    ],
+)
+async def test_what_would_stop_the_gate_stops_the_check(engine, tmp_path, config, why):
+    result = await check_file(tmp_path, {"backends": [engine.url]} | config)
+    assert (result.exit_code, why in result.output, list(engine.requests)) == (2, True, [])

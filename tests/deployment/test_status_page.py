@@ -29,6 +29,7 @@ async def test_an_overload_is_obvious(gate, overload, page, tmp_path):
 
     overload(MARKUP)
     await expect(page.locator("#condition")).to_have_text("Overloaded")
+    await expect(page.locator("#models .badge")).to_contain_text("×")  # noqa: RUF001
     await expect(page.locator("#waiters")).to_contain_text(MARKUP)
     await expect(page.locator("#refusals")).to_contain_text(MARKUP)
     await expect(page.locator("#refusals")).to_contain_text("deadline_unreachable")

@@ -6,6 +6,8 @@ import pytest
 from kvgate_policies.predictors.hybrid_cost import HybridCost
 from kvgate_policies.predictors.latency import Interval, LatencyPredictor, Work
 from kvgate_policies.predictors.output_length import OutputLengthPredictor, OutputLengths, survival
+from kvgate_policies.request import Tenant
+from tests.scheduler.rig import Rig
 
 
 def teach(table, median, count, cut_at=float("inf")):
@@ -175,3 +177,21 @@ def test_an_engine_far_faster_than_the_first_guess_is_learned_from_mixed_interva
         steps, tokens = rng.randint(20, 40), rng.randint(3000, 5000)
         speed.learn(Interval(steps * 0.001 + tokens * 5e-6, Work(tokens), steps=steps))
     assert 30 * speed.bare_step_s + 4000 * speed.token_s == pytest.approx(0.05, rel=0.2)
+
+
+def test_one_tenants_slow_prefills_count_for_little_until_another_bears_them_out():
+    rig = Rig()
+    rig.teach_speed()
+
+    def slow_prefill(tenant):
+        timed = rig.send(2500, tenant=Tenant(tenant))
+        rig.now_s += 1.0
+        rig.scheduler.first_token(timed, rig.now_s)
+        rig.finish(timed)
+
+    for _ in range(50):
+        slow_prefill("odd")
+    assert rig.stats.prefill_tokens_per_s > 6000
+    for tenant in ["default", "odd"] * 15:
+        slow_prefill(tenant)
+    assert rig.stats.prefill_tokens_per_s < 3500

@@ -20,6 +20,7 @@ class Endpoints:
         self._open_by_model: dict[str, list[Endpoint]] = {}
         self.silent_backends: set[str] = set()
         """Those that may have frozen. They get new work only if no other endpoint could take it."""
+        self._contexts_differ = False
         self._removed: set[EndpointId] = set()
 
     def __iter__(self) -> Iterator[Endpoint]:
@@ -34,6 +35,9 @@ class Endpoints:
             return [home]
         if request.backend is not None:
             return [endpoint for endpoint in endpoints if endpoint.id.backend == request.backend]
+        if self._contexts_differ:  # if it is too long for all, any of them can say so
+            tokens = request.cost.longest_prompt_tokens + (request.cost.max_tokens or 0)
+            endpoints = [each for each in endpoints if each.config.max_model_len >= tokens] or endpoints
         if self.silent_backends:
             return [each for each in endpoints if each.id.backend not in self.silent_backends] or endpoints
         return endpoints
@@ -85,6 +89,7 @@ class Endpoints:
 
     def _index(self) -> None:
         self._open_by_model = {}
+        self._contexts_differ = len({endpoint.config.max_model_len for endpoint in self}) > 1
         for endpoint in self:
             for model in endpoint.config.models if endpoint.is_open else ():
                 self._open_by_model.setdefault(model, []).append(endpoint)

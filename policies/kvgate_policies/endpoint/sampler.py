@@ -27,6 +27,10 @@ class Sampler:
         """When requests were last seen queueing inside the engine, which spoils their times."""
         self._sampled_s = -math.inf
         self._recorded_step = 0.0
+        self._tenant: str | None = None
+        """The one whose prefills have ended last."""
+        self._slowest_token_s = self._bound_ends_s = math.inf
+        """How slow that tenant's samples alone may make the engine seem, and until when."""
 
     def on_scrape(self, metrics: EndpointMetrics, now_s: float, *, not_decoding: int) -> None:
         if not self._prefills:
@@ -37,6 +41,15 @@ class Sampler:
             self._recorded_step = self._clock.steps
             for request, decode in self._clock.decoding.items():
                 _record_length(request, decode, self._clock.generated(request), ended=False)
+
+    def on_prefill(self, prefill: Prefill) -> None:
+        """One tenant's requests may be slow for reasons of their own, so the others must bear them out."""
+        if (tenant := prefill.request.tenant.name) != self._tenant:
+            is_known = self._tenant is not None and self._latency.knows_long_prompts
+            self._slowest_token_s = tuning.OUTLIER_RATIO * self._latency.token_s if is_known else math.inf
+            self._tenant, self._bound_ends_s = tenant, prefill.due_s + tuning.AUDIT_COOLDOWN_S
+        elif prefill.due_s > self._bound_ends_s:
+            self._slowest_token_s = math.inf
 
     def on_decode(self, prefill: Prefill) -> None:
         if not prefill.request.streamed:
@@ -76,7 +89,9 @@ class Sampler:
 
     def time_prefill(self, prefill: Prefill, now_s: float) -> None:
         if prefill.alone and self._is_due(prefill.sent, now_s):
-            self._latency.learn(Interval(now_s - prefill.sent.at_s, prefill.work, leads=1))
+            self._latency.learn(
+                Interval(now_s - prefill.sent.at_s, prefill.work, leads=1), self._slowest_token_s
+            )
 
     def _is_due(self, sent: Mark, now_s: float) -> bool:
         too_soon = self._latency.is_trusted and now_s - self._sampled_s < _SAMPLE_GAP_S
@@ -86,7 +101,7 @@ class Sampler:
         return True
 
     def _learn(self, interval: Interval, steps: float) -> None:
-        self._latency.learn(interval)
+        self._latency.learn(interval, self._slowest_token_s)
         excess_s = interval.elapsed_s - steps * self.token_gap_s
         self.token_gap_s += excess_s / (steps + tuning.TOKEN_GAP_MEMORY_STEPS)
 

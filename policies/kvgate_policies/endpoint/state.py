@@ -179,6 +179,7 @@ class Endpoint:
         """Let time pass: steps are made, and the prefills of unstreamed requests end unseen."""
         self.clock.advance(now_s - self.prefills.spent_s(now_s), self.step_s)
         for prefill in self.prefills.end_due(now_s):
+            self.sampler.on_prefill(prefill)
             missed_s = 0.0 if self.prefills or self.clock.has_streams else now_s - prefill.due_s
             self._begin_decode(prefill, now_s, steps_ago=missed_s / self.step_s)
 
@@ -286,6 +287,7 @@ class Endpoint:
 
     def _end_prefill(self, request: Request, now_s: float) -> Prefill:
         *unseen, prefill = self.prefills.end(request)
+        self.sampler.on_prefill(prefill)
         for earlier in unseen:
             self._begin_decode(earlier, now_s)
         return prefill

@@ -8,6 +8,7 @@ reply. Each teaches only a half that shows in it. Fitted together, a saturated e
 full of prefill, would pass for slow decoding, and the gate would go on saturating it.
 """
 
+import math
 from typing import NamedTuple
 
 from kvgate_policies import tuning
@@ -64,6 +65,10 @@ class LatencyPredictor:
     def is_trusted(self) -> bool:
         return self._prefill.samples >= tuning.TRUSTED_SAMPLES
 
+    @property
+    def knows_long_prompts(self) -> bool:
+        return self.is_trusted and self._most_tokens >= tuning.TELLING_TOKENS
+
     def can_predict(self, prompt_tokens: int) -> bool:
         """Short prompts time little but the lead, and must not be grounds for refusing long ones."""
         return self.is_trusted and self._most_tokens >= min(prompt_tokens / 4, tuning.TELLING_TOKENS)
@@ -80,7 +85,7 @@ class LatencyPredictor:
         slope = self.token_s + start * self.pair_s
         return int(2 * budget_s / (slope + (slope**2 + 2 * self.pair_s * budget_s) ** 0.5))
 
-    def learn(self, interval: Interval) -> None:
+    def learn(self, interval: Interval, slowest_token_s: float = math.inf) -> None:
         elapsed_s, work, leads, steps, context_tokens = interval
         prefill_s = leads * self.lead_s + self.prefill_s(work)
         decode_s = steps * self.bare_step_s + context_tokens * self.context_token_s
@@ -90,5 +95,6 @@ class LatencyPredictor:
         # If prefill is thought to have taken most of a light interval, that thought needs testing too.
         if work.tokens >= tuning.LIGHT_STEP_TOKENS * steps or prefill_s > elapsed_s / 2:
             self._most_tokens = max(self._most_tokens, work.tokens)
-            self._prefill.add((*work, leads), max(elapsed_s - decode_s, least_s))
+            most_s = prefill_s * slowest_token_s / self.token_s
+            self._prefill.add((*work, leads), min(max(elapsed_s - decode_s, least_s), most_s))
         self._read_out()

@@ -1,14 +1,19 @@
 """Everything that `kvgate check` says, as plain data."""
 
 import asyncio
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
+
+from msgspec import structs
 
 from kvgate.backends.control import BackendError
 from kvgate.backends.guard import Widths
 from kvgate.backends.settings import BackendSettings, EngineSettings
-from kvgate.check import gpu_checks, pool_checks, prefix_cache, request_checks
+from kvgate.check import config_checks, gpu_checks, pool_checks, prefix_cache, request_checks
 from kvgate.check.finding import Finding, Level
 from kvgate.check.inspection import observe
+from kvgate.config.schema import Config
 from kvgate.planner.checkpoint import Checkpoint, read_checkpoint
 from kvgate.planner.errors import PlanError
 from kvgate.planner.fields import vocab_and_hidden_size
@@ -24,13 +29,52 @@ class CheckReport:
     """None if the backend could not be inspected at all."""
     engine_version: str | None = None
     model: str | None = None
+    served_models: Sequence[str] = ()
     findings: list[Finding]
 
     def exit_status(self, *, strict: bool) -> int:
         if self.engine is None:
             return 3
-        bad = {Level.FAILED, Level.WARNING} if strict else {Level.FAILED}
-        return int(any(finding.level in bad for finding in self.findings))
+        return _exit_status(self.findings, strict=strict)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ConfigReport:
+    version: int = 1
+    findings: list[Finding]
+    backends: list[CheckReport]
+
+    def exit_status(self, *, strict: bool) -> int:
+        of_backends = (report.exit_status(strict=strict) for report in self.backends)
+        return max(_exit_status(self.findings, strict=strict), *of_backends)
+
+
+def _exit_status(findings: Sequence[Finding], *, strict: bool) -> int:
+    bad = {Level.FAILED, Level.WARNING} if strict else {Level.FAILED}
+    return int(any(finding.level in bad for finding in findings))
+
+
+def check_config(config: Config, reports: list[CheckReport]) -> ConfigReport:
+    served = {model for report in reports for model in report.served_models}
+    findings = [config_checks.tenant_keys(config), config_checks.model_names(config, served)]
+    return ConfigReport(findings=findings, backends=reports)
+
+
+async def check_backends(
+    backends: Sequence[BackendSettings],
+    config: Config,
+    flags: Mapping[str, Any],
+    stated: Question,
+    watch_s: float,
+) -> list[CheckReport]:
+    """`flags` override the `engine` of each. A `dns+` name is checked at one of its addresses."""
+    engines = (structs.replace(config.engine.overridden_by(each.engine), **flags) for each in backends)
+    return await asyncio.gather(
+        *(
+            check_backend(*each, config.pricing, stated, watch_s)
+            for each in zip(backends, engines, strict=True)
+        )
+    )
 
 
 async def check_backend(
@@ -56,6 +100,7 @@ async def check_backend(
         engine=seen.facts.kind,
         engine_version=seen.facts.version,
         model=seen.facts.model_location,
+        served_models=sorted(seen.facts.models),
         findings=[
             pool_checks.pool_size(seen),
             pool_checks.context_limit(seen),

@@ -93,7 +93,7 @@ def loadtest(
         targets = asyncio.run(measure(servers, named, admin_url, endpoint, options.context_tokens))
         capacity, warnings = _capacity(targets, options)
         experiment = options.experiment(
-            source, capacity, _describe(targets), _RAMP_STEP_S, targets[-1].probed.model
+            source, capacity, _describe(targets), _RAMP_STEP_S, targets[-1].probed.endpoint.model
         )
         experiment.answer_length = None if experiment.load.has_own_prompts else answer_length
         endpoints = [target.probed for target in targets]

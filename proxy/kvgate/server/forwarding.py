@@ -10,11 +10,13 @@ from functools import partial
 from time import monotonic
 
 from aiohttp import web
+from cachetools import LRUCache
 
 from kvgate.backends.backend import Backend, Fault
 from kvgate.backends.fleet import Fleet
 from kvgate.backends.settings import EngineKind
 from kvgate.protocol.errors import GateError
+from kvgate.routes.hidden_usage import Fingerprint, UsageHider, asking_for_usage
 from kvgate.routes.split import Split, cost_of_part
 from kvgate.routes.usage import find_counts, status_in_stream
 from kvgate.server.connections import Connections
@@ -34,7 +36,9 @@ from kvgate_policies.cost import Cost
 from kvgate_policies.decisions import Refuse, SendChunk, Start
 from kvgate_policies.driver import Driver
 from kvgate_policies.request import PREFILLING, Outcome, Request
+from kvgate_policies.scratch import is_current_vllm
 
+_MAX_FINGERPRINTS = 4096
 _MAX_LATE_COUNTS = 4
 _QUICK_LIST_PROMPTS = 1024
 
@@ -59,6 +63,7 @@ class Forwarder:
         self._estimator = estimator
         self._stored = stored
         self._dry_runs = DryRuns(fleet, connections)
+        self._fingerprints: LRUCache[tuple[str, int], Fingerprint] = LRUCache(_MAX_FINGERPRINTS)
         self._late_counts: set[asyncio.Task[None]] = set()
         self._background_responses: set[asyncio.Task[None]] = set()
 
@@ -237,6 +242,8 @@ class Forwarder:
             request.events += events
 
         progress = Progress(context.route.dialect, partial(self._driver.first_token, request), count_events)
+        hider = self._usage_hider(context, backend)
+        body = asking_for_usage(body) if hider else body
         backend.sent(request, context.fingerprint)
         try:
             with await self._connections.send(
@@ -244,7 +251,7 @@ class Forwarder:
             ) as reply:
                 context.record.status = reply.status
                 try:
-                    await relay.carry(reply, context.explanation(), progress)
+                    await relay.carry(reply, context.explanation(), progress, hider)
                 except (asyncio.CancelledError, ClientGone):
                     # The SDKs hang up as soon as they have the last event, and that is no cancellation.
                     if reply.is_event_stream and context.route.dialect.has_ended(relay.tail):
@@ -260,6 +267,18 @@ class Forwarder:
             backend.ended(request, submission.outcome)
             context.note_stream(progress)
             self._note_stored_response(context, submission, backend)
+
+    def _usage_hider(self, context: RequestContext, backend: Backend) -> UsageHider | None:
+        """For a stream that would have no usage, from an engine that is known to give it if asked."""
+        if (
+            not context.parsed.omits_usage
+            or (info := backend.facts) is None
+            or info.kind is EngineKind.GENERIC
+        ):
+            return None
+        moves_fingerprint = info.kind is EngineKind.VLLM and is_current_vllm(info.version)
+        life = backend.name, backend.health.restarts
+        return UsageHider(self._fingerprints.setdefault(life, Fingerprint()) if moves_fingerprint else None)
 
     def _settle(
         self, context: RequestContext, submission: Submission, backend: Backend, reply: Reply, tail: bytes

@@ -50,7 +50,7 @@ class Gate:
 
     def __init__(self, config: Config, environ: Mapping[str, str] = os.environ) -> None:
         """Needs a running loop. This, entering and `reload` raise `ConfigError`."""
-        _require_backends(config)
+        require_backends(config)
         self.config = config
         self._environ = environ
         accounts = Accounts(config.tenants, environ)
@@ -117,7 +117,7 @@ class Gate:
 
     async def reload(self, config: Config) -> list[str]:
         """Take a new config, or none of it. Returns the changed keys that need a restart."""
-        _require_backends(config)
+        require_backends(config)
         old, fixed = self.config, [*_FIXED_AT_START]
         accounts = Accounts(config.tenants, self._environ)
         if (tls_context(config.server) is None) != (self._tls is None):
@@ -169,6 +169,7 @@ class Gate:
             self._ready.set()
         else:
             self._ready.clear()
+        self.driver.refuse_other_models(lambda model: model in self._models)
         self.driver.schedule()
 
     def _on_hang(self, backend: Backend) -> None:
@@ -215,7 +216,7 @@ class Gate:
         self.admin_url = url_of(server)
 
 
-def _require_backends(config: Config) -> None:
+def require_backends(config: Config) -> None:
     if not config.backends:
         raise ConfigError("backends", "none is given. Name one, as in --backend http://127.0.0.1:8000")
 

@@ -30,6 +30,7 @@ from kvgate.tokenize.estimator import Estimator
 from kvgate.transport.errors import ClientGone
 from kvgate.transport.relay import Relay
 from kvgate_policies.cost import Cost
+from kvgate_policies.decisions import Reason
 from kvgate_policies.request import Outcome, Request
 
 
@@ -113,10 +114,22 @@ class Handler:
                 request = context.scheduler_request(cost, context.body)
 
         with self._limiters.hold(context, request.cost, observing=self.observing):
-            if is_upper_bound:
-                count = partial(self._count, context)
-                return await self._forwarder.forward_while_counting(context, request, count)
-            return await self._forwarder.forward(context, request)
+            try:
+                if is_upper_bound:
+                    count = partial(self._count, context)
+                    return await self._forwarder.forward_while_counting(context, request, count)
+                return await self._forwarder.forward(context, request)
+            except GateError as error:
+                if error.code != Reason.MODEL_GONE or context.merged:
+                    raise
+            return await self._forward_afresh(context)
+
+    async def _forward_afresh(self, context: RequestContext) -> web.StreamResponse:
+        """Its backend came back with another model, so it gets what a new request would."""
+        await self._parse(context)
+        await self._check_access(context)
+        request = context.scheduler_request(await self._count(context), context.body)
+        return await self._forwarder.forward(context, request)
 
     async def _authenticate(self, context: RequestContext) -> None:
         headers, record = context.http.headers, context.record

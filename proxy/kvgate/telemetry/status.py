@@ -85,6 +85,7 @@ def describe(snapshot: Snapshot, history: History) -> dict[str, Any]:
         "condition": _condition(snapshot, recent),
         "policy": snapshot.settings.policy,
         "slo": snapshot.settings.slo,
+        "has_levels": snapshot.settings.has_levels,
         "demand_ratio": report.demand_ratio,
         "waiting_sessions": report.waiting_sessions,
         "waiting_session_tokens": report.waiting_session_tokens,

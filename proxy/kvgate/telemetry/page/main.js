@@ -2,7 +2,7 @@
 
 import { showBackends } from "./backends.js";
 import { count, duration, html, percent, show, sum } from "./dom.js";
-import { showRefusals, showWaiters } from "./requests.js";
+import { showModels, showRefusals, showWaiters } from "./requests.js";
 import { showTimelines } from "./timelines.js";
 
 const POLL_MS = 1000;
@@ -44,7 +44,7 @@ function showFigures(status) {
   const pools = status.backends.flatMap((backend) => backend.pools).filter((pool) => pool.open);
   const size = sum(pools, (pool) => pool.pool_tokens);
   const used = sum(pools, (pool) => pool.held_tokens + pool.unexplained_tokens);
-  const judged = status.slo.ttft_s ?? status.slo.tpot_s ?? status.slo.stall_s;
+  const judged = status.has_levels;
   const figures = [
     ["Demand / capacity", `${status.demand_ratio.toFixed(1)}×`],
     ["KV in use", size ? percent(used / size) : "–"],
@@ -56,10 +56,12 @@ function showFigures(status) {
 
 function showStatus(status) {
   const [title, tone, explain] = CONDITIONS[status.condition];
-  showVerdict(title, tone, explain(status));
+  const reload = status.last_reload_successful ? "" : " The last reload failed, so the old config is in use.";
+  showVerdict(title, tone, explain(status) + reload);
   show("about", `${status.kvgate} · ${status.policy} policy · up ${duration(Math.max(1, status.uptime_s))}`);
   showFigures(status);
   showBackends(status.backends);
+  showModels(status);
   showTimelines(status.history);
   showWaiters(status);
   showRefusals(status);

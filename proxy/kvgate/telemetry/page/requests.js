@@ -1,4 +1,4 @@
-// The two tables: who is waiting, and who was refused.
+// The tables: what is asked of each model, who is waiting, and who was refused.
 
 import { count, duration, html, show } from "./dom.js";
 
@@ -36,6 +36,19 @@ function table(rows, columns, ifEmpty) {
   };
   const body = rows.slice(0, ROWS).map((row) => html("tr", {}, columns.map((column) => cell(row, column))));
   return html("table", {}, html("thead", {}, html("tr", {}, head)), html("tbody", {}, body));
+}
+
+export function showModels({ models }) {
+  const demand = (row) => badge(row.demand_ratio > 1 ? "bad" : "good", `${row.demand_ratio.toFixed(1)}×`);
+  const columns = [
+    ["Model", "name", (row) => row.model],
+    ["Pools", "number optional", (row) => count(row.open_pools)],
+    ["Waiting", "number", (row) => count(row.queued_requests)],
+    ["Longest wait", "number optional", (row) => duration(row.oldest_wait_s)],
+    ["Demand", "", demand],
+  ];
+  const busiestFirst = models.toSorted((a, b) => b.demand_ratio - a.demand_ratio);
+  show("models", table(busiestFirst, columns, "No model is known yet."));
 }
 
 export function showWaiters({ waiters, queue, waiting_sessions: sessions, waiting_session_tokens: tokens }) {
