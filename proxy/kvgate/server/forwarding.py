@@ -180,6 +180,7 @@ class Forwarder:
                 self._check_quarantine(context, request)
                 if isinstance(decision, Start):
                     record.pool, record.would = decision.endpoint, record.would or decision.would
+                    context.parsed.token_ids = None  # No chunk is left to need them.
                     return decision
                 await self._send_prefill_chunk(context, submission, decision)
         finally:
@@ -197,7 +198,12 @@ class Forwarder:
         self, context: RequestContext, submission: Submission, chunk: SendChunk
     ) -> None:
         """Put a prefix of the prompt in the engine's cache. A failure only means that the rest goes whole."""
-        if (backend := self._fleet.backends.get(chunk.endpoint.backend)) is None:
+        if (parsed := context.parsed).token_ids is None:
+            tokenize = partial(self._connections.tokenize, context)
+            parsed.token_ids = await self._estimator.recount(
+                context.route, context.body, context.model, tokenize
+            )
+        if (backend := self._fleet.backends.get(chunk.endpoint.backend)) is None or parsed.token_ids is None:
             return self._driver.chunk_ended(submission.request, ok=False)
         context.record.slices += 1
         body = context.parsed.chunk_body(chunk.end_token)
