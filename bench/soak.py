@@ -3,12 +3,12 @@
     python bench/soak.py [--minutes 10]
 
 The gate runs alone in this process, so that its memory, tasks and descriptors are the process's.
-The clients and two simulated engines run in a child. Every request has a new tenant and a new prefix.
+The clients and four simulated engines run in a child. Two serve short requests, each with a new tenant
+and a new prefix. The other two serve agents, whose every turn repeats 400 KB of history or more.
 """
 
 import asyncio
 import gc
-import itertools
 import json
 import logging
 import multiprocessing
@@ -16,7 +16,8 @@ import os
 import random
 import statistics
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, suppress
 from multiprocessing.connection import Connection
 from time import monotonic
 from typing import NamedTuple
@@ -27,6 +28,7 @@ import msgspec
 import psutil
 
 from kvgate.config.schema import Config
+from kvgate.server.allocator import keep_returning_memory
 from kvgate.server.gate import Gate
 from kvgate.server.process import fastest_loop
 from kvgate_loadtest.engine.card import Card
@@ -36,6 +38,9 @@ CLIENTS = 64
 SAMPLES = 30
 RESTARTS = 20
 CARD = Card(pool_tokens=16_000, context_tokens=8192)
+AGENTS, AGENT_TURNS = 3, 20
+HISTORY_BYTES, STEP_BYTES = 400_000, 3000
+AGENT_CARD = Card(pool_tokens=200_000, context_tokens=131_072)
 
 
 class Sample(NamedTuple):
@@ -44,6 +49,14 @@ class Sample(NamedTuple):
     descriptors: float
     metric_series: float
 
+
+class Call(NamedTuple):
+    path: str
+    tenant: str
+    body: dict[str, object]
+
+
+Calls = Callable[[random.Random], Iterator[Call]]
 
 ALLOWED_GROWTH = Sample(memory_mib=5, tasks=CLIENTS / 2, descriptors=CLIENTS / 2, metric_series=100)
 """From the middle third of the run to the last. The first is for bounded caches to fill."""
@@ -61,18 +74,38 @@ def request_body(rng: random.Random) -> dict[str, object]:
         prompt = ids(5000)  # Sliced.
     elif kind < 0.1:
         prompt = f"{rng.random()}" + " word" * 70  # Counted by the engine.
-    return {"prompt": prompt, "max_tokens": rng.randrange(1, 12), "stream": rng.random() < 0.5}
+    return {"model": "short", "prompt": prompt}
 
 
-async def keep_asking(session: aiohttp.ClientSession, url: str, seed: int, seen: Counter[str]) -> None:
+def short_calls(rng: random.Random) -> Iterator[Call]:
+    while True:
+        yield Call("/v1/completions", f"tenant-{rng.random()}", request_body(rng))
+
+
+def agent_calls(rng: random.Random) -> Iterator[Call]:
+    def step(number: int) -> dict[str, str]:
+        words = rng.choices((" reading", " written", " results", " nothing"), k=STEP_BYTES // 8)
+        return {"role": "assistant" if number % 2 else "user", "content": "".join(words)}
+
+    while True:
+        tenant = f"agent-{rng.random()}"
+        messages = [step(number) for number in range(HISTORY_BYTES // STEP_BYTES)]
+        for _ in range(AGENT_TURNS):
+            messages.append(step(len(messages)))
+            yield Call("/v1/chat/completions", tenant, {"model": "agent", "messages": messages})
+
+
+async def keep_asking(
+    session: aiohttp.ClientSession, url: str, calls: Calls, seed: int, seen: Counter[str]
+) -> None:
     rng = random.Random(seed)
-    for turn in itertools.count():
+    for path, tenant, body in calls(rng):
         client_timeout_s = rng.random() * 0.2 if rng.random() < 0.2 else 120
-        headers = {"x-tenant": f"tenant-{seed}-{turn}"}
+        body |= {"max_tokens": rng.randrange(1, 12), "stream": rng.random() < 0.5}
         try:
             async with (
                 asyncio.timeout(client_timeout_s),
-                session.post(f"{url}/v1/completions", json=request_body(rng), headers=headers) as reply,
+                session.post(url + path, json=body, headers={"x-tenant": tenant}) as reply,
             ):
                 broke = reply.status == 200 and b'"error"' in await reply.read()
                 seen["error event" if broke else str(reply.status)] += 1
@@ -83,17 +116,23 @@ async def keep_asking(session: aiohttp.ClientSession, url: str, seed: int, seen:
 
 
 async def drive(parent: Connection, seconds: float) -> None:
-    seen: Counter[str] = Counter()
-    engines = [EngineServer(CARD, speed=200, recorded_requests=0) for _ in range(2)]
-    async with engines[0], engines[1], aiohttp.ClientSession() as session:
+    seen: dict[str, Counter[str]] = {"short requests": Counter(), "agents' turns": Counter()}
+    async with AsyncExitStack() as stack, aiohttp.ClientSession() as session:
+        engines = [
+            await stack.enter_async_context(EngineServer(card, model=model, speed=200, recorded_requests=0))
+            for model, card in [("short", CARD), ("agent", AGENT_CARD)] * 2
+        ]
         parent.send([engine.url for engine in engines])
         url = await asyncio.to_thread(parent.recv)
-        clients = asyncio.gather(*(keep_asking(session, url, seed, seen) for seed in range(CLIENTS)))
+        clients = asyncio.gather(
+            *(keep_asking(session, url, short_calls, n, seen["short requests"]) for n in range(CLIENTS)),
+            *(keep_asking(session, url, agent_calls, n, seen["agents' turns"]) for n in range(AGENTS)),
+        )
         for restart in range(RESTARTS):
             await asyncio.sleep(0.9 * seconds / RESTARTS)
-            await engines[restart % 2].stop()
+            await engines[restart % len(engines)].stop()
             await asyncio.sleep(0.1 * seconds / RESTARTS)
-            await engines[restart % 2].start()
+            await engines[restart % len(engines)].start()
         clients.cancel()
         with suppress(asyncio.CancelledError):
             await clients
@@ -138,16 +177,17 @@ async def soak(child: Connection, seconds: float) -> list[str]:
         show("at rest after", after := take_sample(gate))
         reserved_tokens = sum(pool.reserved_tokens for pool in gate.scheduler.report(monotonic()).pools)
         unfinished = len(gate.driver.senders)
-    click.echo(f"{seen.total()} requests and tenants, {RESTARTS} restarts: {json.dumps(seen)}")
 
     problems = growth(samples)
     if unfinished or reserved_tokens:
         problems.append(f"{unfinished} requests and {reserved_tokens} reserved tokens were left")
     if after.tasks > before.tasks + 4 or after.descriptors > before.descriptors + 4:
         problems.append("tasks or descriptors did not return to where they began")
-    problems += [f"{seen[fate]} requests were {fate}" for fate in ("unanswered", "cut") if seen[fate]]
-    if seen["500"] or seen["200"] < seen.total() / 2:
-        problems.append("the gate failed requests by itself, or served fewer than half")
+    for kind, fates in seen.items():
+        click.echo(f"{fates.total()} {kind}, through {RESTARTS} restarts: {json.dumps(fates)}")
+        problems += [f"{fates[fate]} {kind} were {fate}" for fate in ("unanswered", "cut") if fates[fate]]
+        if fates["500"] or fates["200"] <= fates.total() / 2:
+            problems.append(f"the gate failed {kind} by itself, or served no more than half")
     return problems
 
 
@@ -166,6 +206,7 @@ def growth(samples: list[Sample]) -> list[str]:
 @click.option("--minutes", type=click.FloatRange(0.5, 24 * 60), default=10.0, show_default=True)
 def main(minutes: float) -> None:
     logging.basicConfig(level=logging.ERROR)
+    keep_returning_memory()
     ours, theirs = multiprocessing.Pipe()
     child = multiprocessing.get_context("spawn").Process(target=run_child, args=(theirs, minutes * 60))
     child.start()
