@@ -128,11 +128,13 @@ async def test_sighup_and_sigterm(engine, tmp_path):
         gate.process.send_signal(signal.SIGHUP)
         await gate.until_it_says("Not reloaded.*polcy")
         assert (await get(gate, "/version")).status == 200
+        assert (await get(gate.admin_url, "/status")).json["last_reload_successful"] is False
         config.write_text(
             f"tenants: {{acme: {{key_file: {tmp_path / 'keys'}}}}}\nserver: {{idle_timeout_s: 9}}"
         )
         gate.process.send_signal(signal.SIGHUP)
         await gate.until_it_says("until a restart: server.idle_timeout_s")
+        assert (await get(gate.admin_url, "/status")).json["last_reload_successful"] is True
         assert [(await get(gate, "/version", headers=each)).status for each in ({}, key)] == [401, 200]
 
         gate.process.send_signal(signal.SIGTERM)

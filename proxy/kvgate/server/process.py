@@ -17,6 +17,8 @@ from kvgate.telemetry.sink import unblocked_stderr
 logger = logging.getLogger(__name__)
 
 _FEW_DESCRIPTORS = 8192
+# At Python's 700, what requests in flight hold outlives the young collections, and brings on full ones.
+_YOUNG_OBJECTS = 10_000
 
 
 def run(load: Callable[[], Config]) -> None:
@@ -43,6 +45,7 @@ async def _serve(config: Config, load: Callable[[], Config]) -> None:
     async with Gate(config) as gate:
         # What exists now lives for ever, and a full collection would pause every stream to walk it.
         gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
         _summarise(gate)
         while await signals.get() not in (signal.SIGTERM, signal.SIGINT):
             await _reload(gate, load)
@@ -73,11 +76,14 @@ async def _reload(gate: Gate, load: Callable[[], Config]) -> None:
     try:
         ignored = await gate.reload(await asyncio.to_thread(load))
     except ConfigError as error:
+        gate.telemetry.has_reloaded = False
         logger.error("Not reloaded, and the old settings stay. %s", error)
         return
     except Exception:
+        gate.telemetry.has_reloaded = False
         logger.exception("The reload failed on a bug in the gate, which goes on serving.")
         return
+    gate.telemetry.has_reloaded = True
     logger.info("Reloaded. %s", _describe_policy(gate.config))
     if ignored:
         logger.warning("These keep their old values until a restart: %s.", ", ".join(ignored))
@@ -98,11 +104,12 @@ def _describe_policy(config: Config) -> str:
     levels = [
         f"{key} {value:g}" for key in config.slo.__struct_fields__ if (value := getattr(config.slo, key))
     ]
-    slo = (
-        f"service levels {', '.join(levels)}"
-        if levels
-        else "no service levels, so nothing is shed by deadline"
-    )
+    if levels:
+        slo = f"service levels {', '.join(levels)}"
+    elif config.admission.has_levels or any(tenant.slo for tenant in config.tenants.values()):
+        slo = "service levels for some models, classes or tenants"
+    else:
+        slo = "no service levels, so nothing is shed by deadline"
     keyed = sum(bool(tenant.key_env or tenant.key_file) for tenant in config.tenants.values())
     keys = f"The gate holds the keys of {keyed} tenant(s)" if keyed else "Clients' keys pass through"
     return f"Policy {config.policy.value}, with {slo}. {keys}."
