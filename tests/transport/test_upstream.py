@@ -90,6 +90,15 @@ async def test_every_framing_is_read(backend, upstream, reply):
     assert await task == b"hello"
 
 
+async def test_a_transfer_coding_that_is_not_decoded_is_not_passed_off_as_none(backend, upstream):
+    task = fetch(upstream)
+    await backend.answer(
+        b"HTTP/1.1 200 OK\r\nTransfer-Encoding: gzip, chunked\r\n\r\n" + chunk(b"x") + b"0\r\n\r\n"
+    )
+    with pytest.raises(Broken):
+        await task
+
+
 @pytest.mark.parametrize(
     "reply",
     [b"", b"HTTP/1.1 20", whole(b"hello")[:-1], STREAM_HEAD + chunk(b"he")],

@@ -52,7 +52,6 @@ def parse_classify(reader: Reader) -> None:
 def parse_cohere_embed(reader: Reader) -> None:
     fields, request = reader.fields, reader.request
     _read_pooling(reader)
-    request.truncate_tokens = None if fields.get("truncate") == "NONE" else -1
     request.sources = reader.prompts(fields.get("texts"))
     for image in reader.listed(fields.get("images")):
         request.sources.append(Source(0, guesses=guess_media(request, [("image", image)])))

@@ -1,0 +1,90 @@
+"""What the engine would reject comes back at once, in its words, however full the gate is."""
+
+import pytest
+
+from tests.backends import servers
+from tests.server.client import CHAT, begin, chat, completion, hog, ids, is_dry_run, queued, send
+from tests.support.gate import eventually
+
+STORY = [{"role": "user", "content": " word" * 2000}]
+
+
+def dry_runs(engine):
+    return sum(map(is_dry_run, engine.requests))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/messages", {"messages": STORY, "max_tokens": 64_000}),
+        ("/v1/responses", {"input": STORY, "max_output_tokens": 64_000}),
+        (CHAT, chat(3000, messages=STORY, min_tokens=3001)),
+        ("/v1/completions", completion(3000, [*ids(2000), 10**8])),
+    ],
+)
+async def test_a_rejection_does_not_wait_for_room(start_full_gate, path, body, stream):
+    gate, engine, _ = await start_full_gate()
+    body = body | {"stream": stream}
+    answer, direct = await send(gate, path, body), await send(engine, path, body)
+    assert (answer.status, answer.body) == (400, direct.body)
+    assert (gate.records[0].ending, gate.records[0].slices) == ("invalid", 0)
+    assert engine.running + engine.waiting == 1
+
+
+async def test_valid_requests_of_one_kind_share_a_dry_run_and_wait(start_full_gate):
+    gate, engine, _ = await start_full_gate()
+    before = dry_runs(engine)
+    waiting = [begin(gate, body=hog(prompt=ids(9, n), max_tokens=3000 + n, top_k=5)) for n in range(5)]
+    await eventually(lambda: queued(gate) == 5 and dry_runs(engine) > before)
+    too_long = await send(gate, body=hog(prompt=ids(9), max_tokens=64_000, top_k=5))
+    assert (too_long.status, dry_runs(engine) - before, engine.running + engine.waiting) == (400, 2, 1)
+    for each in waiting:
+        each.cancel()
+
+
+async def test_a_request_that_starts_at_once_has_none(gate, engine):
+    assert (await send(gate)).status == 200
+    assert dry_runs(engine) == 0
+
+
+async def test_an_observing_gate_makes_none(start_gate, engine):
+    gate = await start_gate(engine, policy="observe")
+    assert (await send(gate, body=completion(64_000, ids(20_000)))).status == 400
+    assert dry_runs(engine) == 0
+
+
+@pytest.fixture
+async def full_sglang(start_gate):
+    """A gate, and a stand-in for SGLang that is busy with a request which leaves room for no other."""
+    async with servers.sglang() as stub:
+        gate = await start_gate(stub, policy="strict")
+        stub.may_finish.clear()
+        running = begin(gate, CHAT, chat(30_000))
+        await eventually(lambda: stub.running)
+        yield gate, stub
+        stub.may_finish.set()
+        await running
+
+
+async def test_an_engine_whose_errors_say_nothing_still_answers_and_is_left_alone(full_sglang):
+    async def opaque(stub, body):
+        return 400 if "top_p" in body else {"choices": []}
+
+    gate, stub = full_sglang
+    stub.pages["/v1/completions"] = opaque
+    assert (await send(gate, body=completion(30_000, top_k=1))).status == 200
+    second = begin(gate, body=completion(30_000, top_k=2))
+    await eventually(lambda: queued(gate))
+    stub.may_finish.set()
+    assert (await second).status == 200
+    assert ["top_p" in body for body in stub.bodies("/v1/completions")] == [True, False, False]
+
+
+async def test_an_engine_that_runs_the_copy_is_hung_up_on(full_sglang, monkeypatch):
+    monkeypatch.setattr("kvgate.server.dry_run._TIMEOUT_S", 0.05)
+    gate, stub = full_sglang
+    request = begin(gate, body=completion(30_000))
+    await eventually(lambda: stub.bodies("/v1/completions") and stub.running == 1 and queued(gate))
+    stub.may_finish.set()
+    assert (await request).status == 200
