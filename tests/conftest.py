@@ -13,9 +13,10 @@ _VLLM_TEST_TIMEOUT_S = 1800
 
 
 def pytest_collection_modifyitems(items):
-    """Any test on real vLLM may be the one that has to install and start it."""
+    """Any test on a real engine may be the one that has to install and start it."""
     for item in items:
-        if item.get_closest_marker("vllm") and not item.get_closest_marker("timeout"):
+        is_real = item.get_closest_marker("vllm") or item.get_closest_marker("engines")
+        if is_real and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(_VLLM_TEST_TIMEOUT_S))
 
 

@@ -1,4 +1,4 @@
-"""The official vLLM server with a modelled forward pass, as a child process."""
+"""Engines as child processes, and the official vLLM server with a modelled forward pass."""
 
 import os
 import signal
@@ -27,26 +27,20 @@ def free_port():
         return listener.getsockname()[1]
 
 
-class Vllm:
-    """`flags` go to `vllm serve`. A knob such as `pool_tokens=40000` sets `WEIGHTLESS_POOL_TOKENS`."""
+class EngineProcess:
+    """A launcher that takes a port, and then `arguments`."""
 
-    def __init__(self, log_path, *flags, env=None, **knobs):
+    def __init__(self, script, log_path, *arguments, env=None):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log_path = log_path
-        self._flags, self._env, self._knobs = flags, env or {}, {"speed": SPEED, **knobs}
+        self._command, self._env = [script, str(self.port), *map(str, arguments)], env or {}
         self._process = None
 
     def launch(self):
-        subprocess.run([_SCRIPTS / "install"], check=True, stdout=subprocess.DEVNULL)
-        knobs = {f"WEIGHTLESS_{name.upper()}": str(value) for name, value in self._knobs.items()}
         with self.log_path.open("ab") as log:
             self._process = subprocess.Popen(
-                [_SCRIPTS / "serve", str(self.port), *map(str, self._flags)],
-                env=os.environ | self._env | knobs,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
+                self._command, env=os.environ | self._env, stdout=log, stderr=log, start_new_session=True
             )
 
     def wait_until_ready(self):
@@ -56,7 +50,7 @@ class Vllm:
                 return
             time.sleep(0.25)
         self.kill()
-        raise RuntimeError(f"vLLM did not start:\n{self.log_path.read_text()[-4000:]}")
+        raise RuntimeError(f"The engine did not start:\n{self.log_path.read_text()[-4000:]}")
 
     def kill(self):
         """End it and its engine process at once. Harmless to repeat."""
@@ -65,6 +59,21 @@ class Vllm:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+class Vllm(EngineProcess):
+    """`flags` go to `vllm serve`. A knob such as `pool_tokens=40000` sets `WEIGHTLESS_POOL_TOKENS`."""
+
+    def __init__(self, log_path, *flags, env=None, **knobs):
+        super().__init__(_SCRIPTS / "serve", log_path, *flags, env=env)
+        self._knobs = {"speed": SPEED, **knobs}
+
+    def launch(self):
+        subprocess.run(
+            [_SCRIPTS / "install"], check=True, stdout=subprocess.DEVNULL, env=os.environ | self._env
+        )
+        self._env |= {f"WEIGHTLESS_{name.upper()}": str(value) for name, value in self._knobs.items()}
+        super().launch()
 
     def restart(self, **knobs):
         """Come back on the same port. It blocks, so call it in a thread while a gate shares the loop."""

@@ -1,0 +1,178 @@
+"""The gate changes no greedy answer of real vLLM or real SGLang, whatever it does with the request."""
+
+import asyncio
+import re
+from uuid import uuid4
+
+import aiohttp
+import pytest
+
+from kvgate.backends.exposition import Exposition
+from kvgate_policies import pacing
+from kvgate_policies.request import Wait
+from tests.server.client import CHAT, COMPLETIONS, Answer, begin, get, queued, send, until_empty
+from tests.support.gate import eventually
+from tests.support.vllm import MODEL
+
+pytestmark = pytest.mark.engines
+
+GREEDY = {"model": MODEL, "temperature": 0, "max_tokens": 8}
+ANIMALS = ["fox", "owl", "cat", "bear", "wolf", "hare", "crow", "seal", "mole", "swan", "toad", "deer"]
+
+
+@pytest.fixture(scope="module", params=["sglang", "cpu_vllm"])
+def url(request, serving):
+    with serving(request.param) as url:
+        yield url
+
+
+def tale(animal, days, first_day=0):
+    """Fourteen tokens a day, or so."""
+    return " ".join(
+        f"On day {day} the {animal} walked {day * 7 % 9} miles." for day in range(first_day, first_day + days)
+    )
+
+
+def asking(content):
+    return GREEDY | {"messages": [{"role": "user", "content": content}]}
+
+
+def uncached(body):
+    """Under a salt of its own, so that the engine computes it all afresh."""
+    return body | {"cache_salt": uuid4().hex}
+
+
+def said(answer):
+    assert answer.status == 200, answer.body
+    if not answer.body.startswith(b"data:"):
+        return [each.get("text") or each["message"]["content"] for each in answer.json["choices"]]
+    texts = {}
+    for choice in (each for event in answer.events[:-1] for each in event["choices"]):
+        piece = choice["text"] if "text" in choice else choice["delta"].get("content")
+        texts[choice["index"]] = texts.get(choice["index"], "") + (piece or "")
+    return [texts[index] for index in sorted(texts)]
+
+
+def without_ids(body):
+    return re.sub(rb"msg_\w+", b"", body)
+
+
+async def total(url, *names):
+    return sum(sample.value for sample in Exposition((await get(url, "/metrics")).body).samples(*names))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_plain_answer(start_gate, url, stream):
+    gate, body = await start_gate(url), asking("What is the capital of France?") | {"stream": stream}
+    through = said(await send(gate, CHAT, uncached(body)))
+    assert through == said(await send(url, CHAT, uncached(body)))
+    assert "Paris" in through[0]
+
+
+async def test_a_sliced_prompt(start_gate, url, monkeypatch):
+    def next_chunk_end(candidate):
+        cut = candidate.endpoint.chunking[candidate.request] // 128 * 128 + 129
+        return (
+            cut if candidate.request.cost.sliceable and cut < candidate.request.cost.prompt_tokens else None
+        )
+
+    monkeypatch.setattr(pacing, "next_chunk_end", next_chunk_end)
+    gate, body = await start_gate(url), asking(tale("fox", 30) + " Who walked?")
+    answer = await send(gate, CHAT, uncached(body))
+    assert said(answer) == said(await send(url, CHAT, uncached(body)))
+    record, usage = gate.records[0], answer.json["usage"]
+    assert (record.cost.exact, record.cost.prompt_tokens) == (True, usage["prompt_tokens"])
+    assert usage["prompt_tokens_details"]["cached_tokens"] >= 128 * record.slices >= 256
+
+
+async def test_a_split_list(start_gate, url):
+    gate = await start_gate(url, engine={"pool_tokens": 256})
+    body = GREEDY | {"prompt": [tale(animal, 2) for animal in ANIMALS], "max_tokens": 4}
+    whole = await send(url, COMPLETIONS, uncached(body))
+    merged = await send(gate, COMPLETIONS, uncached(body), headers={"X-Request-Id": "one"})
+    assert said(merged) == said(whole)
+    assert merged.json["usage"]["total_tokens"] == whole.json["usage"]["total_tokens"]
+    assert said(await send(gate, COMPLETIONS, uncached(body) | {"stream": True})) == said(whole)
+    assert min(record.parts for record in gate.records) > 2
+
+
+async def test_the_turns_of_sessions_that_were_paused(start_gate, url):
+    """Four histories outgrow the pool that the gate is told of, so they take it in turns."""
+    gate = await start_gate(url, engine={"pool_tokens": 1024}, sessions={"max_wait_s": 20})
+    salt, turns = uuid4().hex, {}
+
+    async def converse(animal):
+        history = [{"role": "system", "content": "You keep a diary of walks. " * 9}]
+        for turn, days in enumerate([2, 2, 2, 12, 2, 2]):
+            history = [*history, {"role": "user", "content": tale(animal, days, first_day=turn)}]
+            body = GREEDY | {"messages": history, "max_tokens": 4, "cache_salt": salt}
+            answer = await send(gate, CHAT, body, headers={"X-Request-Id": f"{animal}{turn}"})
+            turns[f"{animal}{turn}"] = body, answer
+            history = [*history, {"role": "assistant", "content": said(answer)[0]}]
+
+    await asyncio.gather(*map(converse, ANIMALS[:4]))
+    paused = [turns[record.request_id] for record in gate.records if record.waited_for is Wait.SESSION]
+    assert paused
+    for body, answer in paused[:2]:
+        assert said(answer) == said(await send(url, CHAT, uncached(body)))
+        assert answer.json["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+    await until_empty(gate)
+
+
+async def test_a_rejection_waits_for_nothing_and_costs_no_prefill(start_gate, url):
+    gate = await start_gate(url, policy="strict")
+    hog = begin(gate, body=GREEDY | {"prompt": "Hi", "max_tokens": 1900, "ignore_eos": True, "stream": True})
+    await eventually(lambda: any(request.events for request in gate.driver.senders))
+    counters = "sglang:prompt_tokens_total", "vllm:prompt_tokens_total"
+    before = await total(url, *counters)
+    story = [{"role": "user", "content": tale("owl", 60)}]
+    for path, fields in [
+        ("/v1/messages", {"messages": story, "max_tokens": 64_000}),
+        ("/v1/messages", {"messages": story, "max_tokens": 64_000, "stream": True}),
+        ("/v1/responses", {"input": story, "max_output_tokens": 64_000}),
+        (CHAT, {"messages": story, "temperature": -1, "stream": True}),
+        (COMPLETIONS, {"prompt": tale("owl", 60), "max_tokens": 64_000}),
+    ]:
+        body = {"model": MODEL} | fields
+        answer, direct = await send(gate, path, body), await send(url, path, body)
+        assert (answer.status, without_ids(answer.body)) == (direct.status, without_ids(direct.body))
+        assert gate.records[-1].ending == "invalid"
+
+    valid = begin(gate, CHAT, asking(tale("owl", 60)))
+    await eventually(lambda: queued(gate) == 1)
+    assert await total(url, *counters) == before
+    assert not hog.done()
+    valid.cancel()
+    await eventually(lambda: queued(gate) == 0)
+    hog.cancel()
+    await until_empty(gate)
+
+
+async def test_a_burst_of_long_answers_is_not_preempted(start_gate, url):
+    """The end-of-text token is banned, so neither the engine nor the gate is told that they will be long."""
+    body = GREEDY | {"max_tokens": 100, "logit_bias": {"0": -100, "2": -100}, "stream": True}
+    counters = "sglang:num_retracted_requests_total", "vllm:num_preemptions_total"
+    gate = await start_gate(url)
+
+    async def burst(server):
+        """In two waves, as SGLang keeps less room for answers that are under way than for new ones."""
+        before, under_way = await total(url, *counters), asyncio.Event()
+
+        async def story(number):
+            if number >= 15:
+                await under_way.wait()
+            fields = uncached(body | {"prompt": f"Story {number}. Once upon a time"})
+            async with aiohttp.request("POST", server + COMPLETIONS, json=fields) as reply:
+                opening = await reply.content.readline()
+                under_way.set()
+                return said(Answer(reply.status, reply.headers, opening + await reply.content.read()))
+
+        return await asyncio.gather(*map(story, range(30))), await total(url, *counters) - before
+
+    (bare_texts, bare), (texts, through) = await burst(url), await burst(gate.url)
+    print(f"Preempted {bare:g} times bare, and {through:g} times through the gate")
+    assert bare >= 3
+    assert through <= bare / 10
+    assert texts == bare_texts
+    counted = await total(url, *counters)
+    await eventually(lambda: gate.fleet.status()[0].readings[0].preemptions == counted)
