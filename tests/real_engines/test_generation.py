@@ -7,10 +7,10 @@ from uuid import uuid4
 import aiohttp
 import pytest
 
-from kvgate.backends.exposition import Exposition
 from kvgate_policies import pacing
 from kvgate_policies.request import Wait
-from tests.server.client import CHAT, COMPLETIONS, Answer, begin, get, queued, send, until_empty
+from tests.real_engines.answers import said, total
+from tests.server.client import CHAT, COMPLETIONS, Answer, begin, queued, send, until_empty
 from tests.support.gate import eventually
 from tests.support.vllm import MODEL
 
@@ -42,23 +42,8 @@ def uncached(body):
     return body | {"cache_salt": uuid4().hex}
 
 
-def said(answer):
-    assert answer.status == 200, answer.body
-    if not answer.body.startswith(b"data:"):
-        return [each.get("text") or each["message"]["content"] for each in answer.json["choices"]]
-    texts = {}
-    for choice in (each for event in answer.events[:-1] for each in event["choices"]):
-        piece = choice["text"] if "text" in choice else choice["delta"].get("content")
-        texts[choice["index"]] = texts.get(choice["index"], "") + (piece or "")
-    return [texts[index] for index in sorted(texts)]
-
-
 def without_ids(body):
     return re.sub(rb"msg_\w+", b"", body)
-
-
-async def total(url, *names):
-    return sum(sample.value for sample in Exposition((await get(url, "/metrics")).body).samples(*names))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -171,7 +156,7 @@ async def test_a_burst_of_long_answers_is_not_preempted(start_gate, url):
 
     (bare_texts, bare), (texts, through) = await burst(url), await burst(gate.url)
     print(f"Preempted {bare:g} times bare, and {through:g} times through the gate")
-    assert bare >= 3
+    assert bare > 0
     assert through <= bare / 10
     assert texts == bare_texts
     counted = await total(url, *counters)

@@ -110,7 +110,7 @@ class ClockExecutor(Executor):
         scheduled = scheduler_output.num_scheduled_tokens
         self.check_scratch(scheduled, computed)
         self.spend(scheduled, computed)
-        output = ModelRunnerOutput(req_ids=list(scheduled))
+        output = self.empty_output(list(scheduled))
         for request, count in scheduled.items():
             sequence = self.sequences[request]
             caught_up = computed[request] + count >= sequence.length
@@ -129,6 +129,9 @@ class ClockExecutor(Executor):
                 [(t or [0])[0] for t in output.sampled_token_ids], max(wanted)
             ).tolists()
         return settled(output, non_block)
+
+    def empty_output(self, requests: list[str]) -> ModelRunnerOutput:
+        return ModelRunnerOutput(req_ids=requests)
 
     def track(self, step) -> dict[str, int]:
         """Follow arrivals and departures; return each scheduled request's computed tokens."""

@@ -1,0 +1,79 @@
+"""vLLM 0.13 with a modelled forward pass. It is one more large install, so it runs only when asked for."""
+
+import asyncio
+import os
+
+import pytest
+
+from kvgate_policies.endpoint.info import CacheConfig
+from tests.real_engines.answers import said, total
+from tests.server.client import CHAT, COMPLETIONS, begin, chat, completion, ids, send, until_empty
+from tests.support.gate import eventually
+from tests.support.vllm import MODEL, Vllm
+
+VERSION = os.environ.get("KVGATE_TEST_OLDER_VLLM")
+pytestmark = [
+    pytest.mark.engines,
+    pytest.mark.skipif(not VERSION, reason="set KVGATE_TEST_OLDER_VLLM=0.13.0 to install and run it"),
+]
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    log, flags = tmp_path_factory.mktemp("older") / "log", ("--block-size", 16, "--max-model-len", 8192)
+    server = Vllm(log, *flags, env={"WEIGHTLESS_VERSION": VERSION}, pool_tokens=10_000)
+    try:
+        yield server.running().url
+    finally:
+        server.kill()
+
+
+async def test_it_is_discovered(start_gate, url):
+    info = (await start_gate(url)).fleet.configured[0].facts
+    assert (info.version, info.pools) == (VERSION, {0: CacheConfig(frozenset({MODEL}), 624, 16, 8192)})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_answers_and_counts_are_its_own(start_gate, url, stream):
+    gate = await start_gate(url)
+    body = chat(messages=[{"role": "user", "content": " word" * 6000}], stream=stream)
+    assert said(await send(gate, CHAT, body)) == said(await send(url, CHAT, body))
+    usage = (await send(url, CHAT, body | {"stream": False})).json["usage"]
+    assert (gate.records[0].cost.exact, gate.records[0].cost.prompt_tokens) == (True, usage["prompt_tokens"])
+
+
+async def test_a_null_limit_is_the_rest_of_the_context(start_gate, url):
+    gate = await start_gate(url)
+    answer = await send(gate, body=completion(None, ids(8150)))
+    assert (answer.json["usage"]["completion_tokens"], gate.records[0].cost.max_tokens) == (42, None)
+
+
+async def test_the_parts_of_a_list_with_a_request_id_run_side_by_side(start_gate, url):
+    gate, body = await start_gate(url), completion(30, [ids(500, seed) for seed in range(40)])
+    merged = await send(gate, body=body, headers={"X-Request-Id": "one"})
+    assert said(merged) == said(await send(url, body=body))
+    assert gate.records[0].parts > 2
+
+
+async def test_a_limit_that_passes_the_context_is_rejected_without_a_wait(start_gate, url):
+    gate = await start_gate(url, policy="strict")
+    hog = begin(gate, body=completion(8000, stream=True))
+    await eventually(lambda: any(request.events for request in gate.driver.senders))
+    body = completion(4000, ids(5000))
+    answer, direct = await send(gate, body=body), await send(url, body=body)
+    assert (answer.status, answer.body, hog.done()) == (400, direct.body, False)
+    hog.cancel()
+    await until_empty(gate)
+
+
+async def test_a_burst_is_not_preempted(start_gate, url):
+    async def preemptions(server, first_seed):
+        before = await total(url, "vllm:num_preemptions_total")
+        bodies = [completion(300, ids(200, first_seed + each)) for each in range(50)]
+        for answer in await asyncio.gather(*(send(server, COMPLETIONS, body) for body in bodies)):
+            assert answer.status == 200
+        return await total(url, "vllm:num_preemptions_total") - before
+
+    bare, through = await preemptions(url, 100), await preemptions(await start_gate(url), 200)
+    print(f"Preempted {bare:g} times bare, and {through:g} times through the gate")
+    assert through == 0 < bare
