@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kvgate.routes.media import DIGEST_CHARS
-from kvgate.routes.parsed import ParsedRequest, Source, TokenIds
+from kvgate.routes.parsed import ParsedRequest, Source
 from kvgate.tokenize.counter import Count
 from kvgate.tokenize.guesses import Guesser
 from kvgate.tokenize.images import ImageTokens
+from kvgate.tokenize.resume import chain_hashes
 from kvgate_policies.cost import Cost, Prompt
 
 # A default system prompt, and the preamble of a list of tools.
@@ -135,15 +136,10 @@ class CostModel:
         name = self._model.name if self._model.is_vllm else request.model
         # Python keys its hash of strings and bytes at random, so a client cannot aim for a collision.
         seed = hash((name, request.adapter, request.cache_salt))
-        return Prompt(tokens, _chain_hashes(count.ids, self._model.hash_block_tokens, seed))
+        return Prompt(tokens, chain_hashes(count.ids, self._model.hash_block_tokens, seed))
 
 
 def _counted_tokens(counted: list[tuple[Source, Count | None]]) -> int | None:
     if any(count is None for _, count in counted):
         return None
     return sum(count.tokens for _, count in counted if count)
-
-
-def _chain_hashes(ids: TokenIds, hash_block_tokens: int, link: int) -> list[int]:
-    data, width = ids.tobytes(), hash_block_tokens * ids.itemsize
-    return [link := hash((link, data[end - width : end])) for end in range(width, len(data) + 1, width)]
