@@ -201,7 +201,7 @@ async def test_a_client_that_stops_reading_loses_its_blocks(start_engine, start_
         await eventually(lambda: gate.records)
         await until_empty(gate, engine)
     assert gate.records[0].ending == "cancelled"
-    assert gate.records[0].events < 30_000
+    assert gate.records[0].answer_tokens < 30_000
 
 
 async def test_a_stream_outlasts_every_timer(start_gate, engine):

@@ -226,7 +226,7 @@ async def test_distinct_tenants_and_prefixes_leave_no_trace(small_session_table,
             tenant = accounts.identify({"x-tenant": f"tenant-{number}"}).tenant
             cost = Cost([Prompt(70, [number])], max_tokens=1)
             request = Request("simulated", "chat", cost, time.monotonic(), streamed=False, tenant=tenant)
-            with Submission(gate.driver, request) as submission:
+            with Submission(gate.driver, request, on_end=lambda request: None) as submission:
                 start = await submission.next_decision()
                 submission.outcome, submission.usage = Outcome.COMPLETED, Usage(70, 1)
             record = RequestRecord("id", "chat", "simulated", tenant.name, cost=cost, pool=start.endpoint)

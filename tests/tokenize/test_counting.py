@@ -2,6 +2,7 @@
 
 import asyncio
 import subprocess
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -152,12 +153,13 @@ def test_the_tokenizers_release_that_vllm_pins(tmp_path):
     root = Path(__file__).parents[2]
     venv = subprocess.check_output([root / "tests/weightless_vllm/install"], text=True).strip()
     script = (
-        "import sys, tokenizers; from kvgate.tokenize.tokenizer import load_tokenizers;"
+        "import sys, tokenizers; sys.path += sys.argv[2:];"  # Our own packages fill in what vLLM lacks.
+        "from kvgate.tokenize.tokenizer import load_tokenizers;"
         "query = {'messages': [{'role': 'user', 'content': 'Hello é'}], 'add_special_tokens': False};"
         "print(tokenizers.__version__[:3], ascii(bytes(load_tokenizers(sys.argv[1])[0].ids(query).tolist())))"
     )
     said = subprocess.check_output(
-        [f"{venv}/bin/python", "-B", "-c", script, write_tokenizer(tmp_path)],
+        [f"{venv}/bin/python", "-B", "-c", script, write_tokenizer(tmp_path), sysconfig.get_path("purelib")],
         env={"PYTHONPATH": f"{root}/proxy:{root}/policies"},
         text=True,
     )
