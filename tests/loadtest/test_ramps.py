@@ -91,8 +91,26 @@ def late_batch(tmp_path):
 )
 def test_a_goal_can_be_for_one_class_or_tenant(late_batch, goals, status, message):
     flags = [f"--min-goodput={goal}" for goal in goals.split()]
-    result = kvgate("simulate --policy bare --ttft-s 1 --ttft-per-prompt-token-s 0", late_batch, *flags)
+    (config := late_batch.with_name("gate.yaml")).write_text("classes: {batch: {slo: {ttft_s: 1}}}")
+    result = kvgate("simulate --policy bare --ttft-s 1 --config", config, late_batch, *flags)
     assert (result.exit_code, message in result.output) == (status, True)
+
+
+def test_each_request_is_judged_by_its_own_levels(late_batch):
+    (config := late_batch.with_name("gate.yaml")).write_text(
+        "{models: {only: {slo: {ttft_s: 1}}}, tenants: {t24: {slo: {ttft_s: 1ms}}}}"
+    )
+    report = json_of(
+        kvgate("simulate --policy bare --json --min-goodput tenant:t24=0 --config", config, late_batch)
+    )
+    [run] = report["runs"]
+    assert (run["priorities"]["batch"]["goodput"], run["tenants"]["t24"]["goodput"]) == (1, 0)
+    levels = {"top": report["slo"]} | report["own_slo"]
+    assert {group: slo["ttft_s"] for group, slo in levels.items()} == {
+        "top": 1,
+        "batch": None,
+        "tenant:t24": 0.001,
+    }
 
 
 def test_a_ramp_goes_by_the_goal_of_a_tenant():

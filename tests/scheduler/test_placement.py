@@ -24,7 +24,7 @@ def fleet(size, **settings):
 
 
 @pytest.mark.parametrize("preset", ["default", "fast"])
-@pytest.mark.parametrize(("prompt_tokens", "spans"), [(20, ()), (1000, ()), (300, (7,))])
+@pytest.mark.parametrize(("prompt_tokens", "spans"), [(20, ()), (1000, ()), (100, (7,))])
 def test_unrelated_streams_are_spread_evenly_over_idle_engines(preset, prompt_tokens, spans):
     """One span of 64 tokens stands for a chat template, which the first engine then has cached."""
     calls = [Call(0.2 * n, prompt_tokens, 1000, spans, span_tokens=64) for n in range(30)]
@@ -37,6 +37,12 @@ def test_unrelated_streams_are_spread_evenly_over_idle_engines(preset, prompt_to
     simulate(calls, Run("gate", Slo()), [PRESETS[preset]] * 3, front)
     assert sum(running) == 30
     assert max(running) - min(running) <= 2
+
+
+def test_a_few_cached_blocks_do_not_outweigh_the_load():
+    rig = Rig({EndpointId(name): pool(640_000) for name in "ab"})
+    starts = [rig.started[rig.submit(130, 100, text="template")] for _ in range(10)]
+    assert Counter(start.endpoint.backend for start in starts).keys() == {"a", "b"}
 
 
 def test_every_engine_of_a_large_fleet_is_filled_before_anyone_waits():

@@ -47,10 +47,7 @@ WITHOUT = {
     ),
     "AGING_COSTS": (0, admission.test_with_no_deadline_a_dear_request_is_passed_for_a_while_and_no_longer),
     "STARVATION_S": (inf, levels.test_a_lower_class_is_not_starved_by_an_overload_above_it),
-    "NEAR_TIE_STEPS": (
-        0,
-        partial(placement.test_unrelated_streams_are_spread_evenly_over_idle_engines, "default", 300, (7,)),
-    ),
+    "NEAR_TIE_STEPS": (0, placement.test_a_few_cached_blocks_do_not_outweigh_the_load),
     "PATIENT_CHUNKS": (1, levels.test_a_chat_waits_out_well_under_half_its_deadline_for_a_patient_chunk),
     "ROUND_TOKENS": (inf, admission.test_tenants_share_by_weighted_tokens_and_not_by_requests),
     "LOOKAHEAD_REQUESTS": (

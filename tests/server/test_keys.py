@@ -11,7 +11,7 @@ from kvgate.config.errors import ConfigError
 from kvgate.config.server import TenantSettings
 from kvgate.protocol.errors import GateError
 from kvgate.server.keys import Accounts, BackendKeys
-from kvgate_policies.request import Priority, Tenant
+from kvgate_policies.request import Priority
 from tests.server.client import begin, completion, generations, get, head, raw, send
 from tests.support.gate import eventually, gate_config
 
@@ -105,7 +105,7 @@ async def test_nothing_claims_more_than_a_held_key_allows(holding_gate, locked):
     await locked.until(lambda: locked.waiting)
 
     (admitted,) = holding_gate.driver.senders
-    assert (admitted.tenant, admitted.priority) == (Tenant("lab", 1.0, 0.5), Priority.BATCH)
+    assert (admitted.tenant[:3], admitted.priority) == (("lab", 1.0, 0.5), Priority.BATCH)
     assert generations(locked)[-1].headers.getall("x-vllm-priority") == [as_batch]
     assert generations(locked)[-1].json == completion(priority=0)
     locked.resume()

@@ -167,9 +167,9 @@ class Gate:
         self._connections.follow_fleet()
         if self.fleet.ready:
             self._ready.set()
+            self.driver.refuse_other_models(lambda model: model in self._models)
         else:
             self._ready.clear()
-        self.driver.refuse_other_models(lambda model: model in self._models)
         self.driver.schedule()
 
     def _on_hang(self, backend: Backend) -> None:
