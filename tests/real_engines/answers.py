@@ -1,7 +1,15 @@
-"""What an engine said, and what it has counted."""
+"""What the tests on real engines share: what one said, and what it has counted."""
+
+import os
+
+import pytest
 
 from kvgate.backends.exposition import Exposition
 from tests.server.client import get
+
+LONG = pytest.mark.skipif(
+    not os.environ.get("KVGATE_TEST_ENGINES_LONG"), reason="too long for CI; set KVGATE_TEST_ENGINES_LONG=1"
+)
 
 
 def said(answer):

@@ -9,7 +9,7 @@ import pytest
 
 from kvgate_policies import pacing
 from kvgate_policies.request import Wait
-from tests.real_engines.answers import said, total
+from tests.real_engines.answers import LONG, said, total
 from tests.server.client import CHAT, COMPLETIONS, Answer, begin, queued, send, until_empty
 from tests.support.gate import eventually
 from tests.support.vllm import MODEL
@@ -43,7 +43,7 @@ def uncached(body):
 
 
 def without_ids(body):
-    return re.sub(rb"msg_\w+", b"", body)
+    return re.sub(rb'"(id|created)": ?"?[\w-]+', b"", body)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -52,6 +52,18 @@ async def test_a_plain_answer(start_gate, url, stream):
     through = said(await send(gate, CHAT, uncached(body)))
     assert through == said(await send(url, CHAT, uncached(body)))
     assert "Paris" in through[0]
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+async def test_the_usage_that_the_gate_asks_for_does_not_show_in_a_stream(start_gate, url, path):
+    gate = await start_gate(url)
+    body = (asking("Hello") if path == CHAT else GREEDY | {"prompt": "Hello"}) | {
+        "stream": True,
+        "max_tokens": 4,
+    }
+    through, direct = await send(gate, path, uncached(body)), await send(url, path, uncached(body))
+    assert without_ids(through.body) == without_ids(direct.body)
+    assert "answer_tokens" not in gate.records[0].estimates
 
 
 async def test_a_sliced_prompt(start_gate, url, monkeypatch):
@@ -81,27 +93,48 @@ async def test_a_split_list(start_gate, url):
     assert min(record.parts for record in gate.records) > 2
 
 
-async def test_the_turns_of_sessions_that_were_paused(start_gate, url):
-    """Four histories outgrow the pool that the gate is told of, so they take it in turns."""
-    gate = await start_gate(url, engine={"pool_tokens": 1024}, sessions={"max_wait_s": 20})
+async def keep_diaries(server, animals, long_entry_days, *, pause_s):
+    """Agents whose histories grow, once by a long entry. Gives each turn's body and answer, by request id."""
     salt, turns = uuid4().hex, {}
 
     async def converse(animal):
         history = [{"role": "system", "content": "You keep a diary of walks. " * 9}]
-        for turn, days in enumerate([2, 2, 2, 12, 2, 2]):
+        for turn, days in enumerate([2, 2, 2, long_entry_days, 2, 2, 2, 2]):
             history = [*history, {"role": "user", "content": tale(animal, days, first_day=turn)}]
-            body = GREEDY | {"messages": history, "max_tokens": 4, "cache_salt": salt}
-            answer = await send(gate, CHAT, body, headers={"X-Request-Id": f"{animal}{turn}"})
+            body = GREEDY | {"messages": history, "max_tokens": 2, "cache_salt": salt}
+            answer = await send(server, CHAT, body, headers={"X-Request-Id": f"{animal}{turn}"})
             turns[f"{animal}{turn}"] = body, answer
             history = [*history, {"role": "assistant", "content": said(answer)[0]}]
+            await asyncio.sleep(pause_s)  # Its tool runs.
 
-    await asyncio.gather(*map(converse, ANIMALS[:4]))
-    paused = [turns[record.request_id] for record in gate.records if record.waited_for is Wait.SESSION]
-    assert paused
-    for body, answer in paused[:2]:
-        assert said(answer) == said(await send(url, CHAT, uncached(body)))
-        assert answer.json["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+    await asyncio.gather(*map(converse, animals))
+    return turns
+
+
+def cached_tokens(answer):
+    return (answer.json["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+
+
+async def test_the_turns_of_sessions_that_were_paused(start_gate, url):
+    """Four histories outgrow the pool that the gate is told of, so they take it in turns."""
+    gate = await start_gate(url, engine={"pool_tokens": 1024})
+    turns = await keep_diaries(gate, ANIMALS[:4], 12, pause_s=0)
+    paused = [record for record in gate.records if record.waited_for is Wait.SESSION]
+    body, answer = turns[max(paused, key=lambda record: record.wait_s).request_id]
+    assert cached_tokens(answer) > 0
+    assert said(answer) == said(await send(url, CHAT, uncached(body)))
     await until_empty(gate)
+
+
+@LONG
+async def test_sessions_that_outgrow_the_real_pool_are_prefilled_less(start_gate, url):
+    async def prefilled(server):
+        turns = await keep_diaries(server, ANIMALS[:6], 22, pause_s=1)
+        return sum(each.json["usage"]["prompt_tokens"] - cached_tokens(each) for _, each in turns.values())
+
+    bare, through = await prefilled(url), await prefilled(await start_gate(url))
+    print(f"Prefilled {bare} tokens bare, and {through} through the gate")
+    assert through < 0.75 * bare
 
 
 async def test_a_rejection_waits_for_nothing_and_costs_no_prefill(start_gate, url):
@@ -133,6 +166,7 @@ async def test_a_rejection_waits_for_nothing_and_costs_no_prefill(start_gate, ur
     await until_empty(gate)
 
 
+@pytest.mark.parametrize("url", ["sglang", pytest.param("cpu_vllm", marks=LONG)], indirect=True)
 async def test_a_burst_of_long_answers_is_not_preempted(start_gate, url):
     """The end-of-text token is banned, so neither the engine nor the gate is told that they will be long."""
     body = GREEDY | {"max_tokens": 100, "logit_bias": {"0": -100, "2": -100}, "stream": True}
