@@ -11,7 +11,7 @@ from kvgate.config.errors import ConfigError
 from kvgate.config.server import TenantSettings
 from kvgate.protocol.errors import GateError
 from kvgate.server.keys import Accounts, BackendKeys
-from kvgate_policies.request import Priority
+from kvgate_policies.request import Priority, Tenant
 from tests.server.client import begin, completion, generations, get, head, raw, send
 from tests.support.gate import eventually, gate_config
 

@@ -72,10 +72,11 @@ def test_far_too_many_are_turned_away_at_their_first_turn_only():
     assert gated.turns > 2 * play(agents(32), Direct).sessions.turns
 
 
-def test_a_bound_on_waiting_is_kept():
+def test_a_bound_on_waiting_is_kept_while_rotation_keeps_up():
     bounded = partial(Gate, settings=Settings(sessions=SessionSettings(max_wait_s=55)))
-    gated = play(agents(12, timeout_s=60), bounded).sessions
+    gated = play(agents(11, timeout_s=60), bounded).sessions
     assert (gated.timeouts, gated.refused_later) == (0, 0)
+    assert 40 < gated.longest_wait_s <= 55
 
 
 def test_three_engines_each_keep_their_own_sessions():
