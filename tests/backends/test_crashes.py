@@ -7,6 +7,7 @@ import aiohttp
 import pytest
 
 from kvgate_loadtest.engine.card import Card
+from tests.server.client import generations
 from tests.support.gate import eventually, running_gate
 from tests.support.vllm import FRAGILE, MODEL, WINDOWED
 
@@ -92,7 +93,7 @@ async def test_a_told_gate_refuses_the_killer_and_splits_a_list(start_engine, po
             gate.url, COMPLETIONS, {"prompt": [" word" * 1200] * 3, "prompt_logprobs": 0}
         )
         assert (status, len(json.loads(text)["choices"])) == (200, 3)
-        assert [len(seen.json["prompt"]) for seen in engine.requests if seen.path == COMPLETIONS] == [1, 1, 1]
+        assert [len(seen.json["prompt"]) for seen in generations(engine)] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("spelling", ["zero alternatives", "echo, streamed", "chat"])
