@@ -17,8 +17,6 @@ from kvgate.telemetry.sink import unblocked_stderr
 logger = logging.getLogger(__name__)
 
 _FEW_DESCRIPTORS = 8192
-# At Python's 700, what requests in flight hold outlives the young collections, and brings on full ones.
-_YOUNG_OBJECTS = 10_000
 
 
 def run(load: Callable[[], Config]) -> None:
@@ -45,7 +43,6 @@ async def _serve(config: Config, load: Callable[[], Config]) -> None:
     async with Gate(config) as gate:
         # What exists now lives for ever, and a full collection would pause every stream to walk it.
         gc.freeze()
-        gc.set_threshold(_YOUNG_OBJECTS)
         _summarise(gate)
         while await signals.get() not in (signal.SIGTERM, signal.SIGINT):
             await _reload(gate, load)
