@@ -13,6 +13,8 @@ from kvgate.protocol.errors import GateError
 # A socket's buffer holds as much anyway, and so big uploads never hold up an ordinary request.
 _UNCOUNTED_BYTES = 64 << 10
 _STEP_BYTES = 1 << 20
+# Until it has been counted, a parsed body takes several times its size.
+_PARSED_SHARE = 1 / 4
 # A body that came a byte at a time would otherwise cost many times its size.
 _LEAST_PIECE_BYTES = 1 << 10
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -31,6 +33,8 @@ class Intake:
     def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
         self.held_bytes = 0
+        self.parsed_bytes = 0
+        self._line_to_parse = asyncio.Lock()
         self._overdrawn_by: Upload | None = None
         self._freed = asyncio.Event()
 
@@ -45,8 +49,16 @@ class Intake:
                 self._freed.clear()
                 await self._freed.wait()
 
-    def give_back(self, upload: "Upload", held_bytes: int) -> None:
+    async def take_room_to_parse(self, body_bytes: int) -> None:
+        async with self._line_to_parse:
+            while self.parsed_bytes > _PARSED_SHARE * self.settings.max_reading_bytes:
+                self._freed.clear()
+                await self._freed.wait()
+            self.parsed_bytes += body_bytes
+
+    def give_back(self, upload: "Upload", held_bytes: int, parsed_bytes: int) -> None:
         self.held_bytes -= held_bytes
+        self.parsed_bytes -= parsed_bytes
         if self._overdrawn_by is upload:
             self._overdrawn_by = None
         self._freed.set()
@@ -55,13 +67,13 @@ class Intake:
 class Upload:
     """One body. It counts against the intake until the `with` block ends."""
 
-    __slots__ = ("_body_bytes", "_held_bytes", "_http", "_intake", "_paused", "_pieces")
+    __slots__ = ("_body_bytes", "_held_bytes", "_http", "_intake", "_parsed_bytes", "_paused", "_pieces")
 
     def __init__(self, intake: Intake, http: web.BaseRequest) -> None:
         self._intake = intake
         self._http = http
         self._pieces: list[bytes] = []
-        self._body_bytes = self._held_bytes = 0
+        self._body_bytes = self._held_bytes = self._parsed_bytes = 0
         self._paused = False
 
     def __enter__(self) -> Self:
@@ -69,7 +81,7 @@ class Upload:
 
     def __exit__(self, *exc_info: object) -> None:
         if self._held_bytes:
-            self._intake.give_back(self, self._held_bytes)
+            self._intake.give_back(self, self._held_bytes, self._parsed_bytes)
 
     async def read(self) -> bytes:
         """The whole body, decompressed."""
@@ -91,6 +103,11 @@ class Upload:
         except (web.RequestPayloadError, HttpProcessingError, zlib.error):
             message = "The body does not match its Content-Encoding, Content-Length or chunk framing."
             raise GateError(400, "unreadable_body", message) from None
+
+    async def wait_to_parse(self) -> None:
+        if self._held_bytes:
+            await self._intake.take_room_to_parse(self._held_bytes)
+            self._parsed_bytes = self._held_bytes
 
     async def _receive(self) -> bytes:
         http = self._http
