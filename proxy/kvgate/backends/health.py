@@ -139,8 +139,9 @@ class BackendHealth:
 def _describe(facts: ServerInfo) -> str:
     pool = next(iter(facts.pools.values()))
     pools = "a pool" if len(facts.pools) == 1 else f"{len(facts.pools)} pools"
+    size = f"{pools} of {pool.tokens:,} tokens in blocks of {pool.block_tokens}"
     models = ", ".join(sorted(facts.models)[:8])
     return escaped(
-        f"{facts.kind} {facts.version or 'of unknown version'}, {pools} of {pool.tokens:,} tokens in blocks "
-        f"of {pool.block_tokens}, context {pool.max_model_len:,}, serving {models}"
+        f"{facts.kind} {facts.version or 'of unknown version'}, "
+        f"{size if facts.has_kv_cache else 'no KV cache'}, context {pool.max_model_len:,}, serving {models}"
     )
