@@ -153,11 +153,13 @@ def _capacity(candidate: Candidate) -> float:
     endpoint, fill = candidate.endpoint, 1.0
     if endpoint.settings.policy is Policy.STRICT and endpoint.hybrid_cost:
         fill = tuning.STRICT_HYBRID_FILL
+    elif endpoint.hybrid_cost:
+        fill -= min(endpoint.kv_cache.shared_blocks / endpoint.config.blocks, tuning.HYBRID_SPARE)
     has_foreground = candidate.now_s - endpoint.last_foreground_s < tuning.FOREGROUND_S
     # The first may take more, or one that needs more would never start.
     batch_runs = (request.priority is Priority.BATCH for request in endpoint.kv_cache.allocations)
     if candidate.request.priority is Priority.BATCH and has_foreground and any(batch_runs):
-        fill = tuning.BATCH_FILL
+        fill = min(fill, tuning.BATCH_FILL)
     return fill * endpoint.config.blocks
 
 

@@ -35,6 +35,7 @@ WITHOUT = {
         admission.test_a_wait_for_memory_is_not_given_up_while_a_short_answer_could_end_it,
     ),
     "STRICT_HYBRID_FILL": (1, admission.test_strict_leaves_a_margin_in_a_cache_whose_cost_is_only_fitted),
+    "HYBRID_SPARE": (0, under_load.test_long_shared_prefixes_keep_hitting_in_a_sliding_window_cache),
     "BATCH_FILL": (1, batch_leaves_room),
     "FOREGROUND_S": (0, batch_leaves_room),
     "HANDICAP": (0, admission.test_under_a_deadline_a_cheap_request_goes_before_a_dear_one_that_came_first),

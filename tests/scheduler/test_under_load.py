@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 
+from bench import goodput
 from kvgate_loadtest.call import Call
 from kvgate_loadtest.engine.card import PRESETS, Card
 from kvgate_loadtest.run import Run
@@ -167,3 +168,8 @@ def test_a_request_with_no_hope_is_refused_long_before_its_deadline():
     run = play([*chat(0.5, 30), holder, hopeless], watched(Settings(slo=Slo(ttft_s=15)), decisions))
     assert result_of(run, hopeless).refusal == "deadline_unreachable"
     assert decisions[-1][0] < 170 + 3
+
+
+def test_long_shared_prefixes_keep_hitting_in_a_sliding_window_cache():
+    case = goodput.Case("prefixes", "windowed", 0.0)
+    assert goodput.play(case, 0, *goodput.contenders("gate", case)[0]) > 0.5

@@ -166,9 +166,9 @@ class Endpoint:
         if self.hybrid_cost and metrics != self.scrapes.last and 0 < metrics.running == ours == decoding:
             self.hybrid_cost.learn(self._linear_blocks(), *self._sequence_lengths(), observed)
         allocated = self.allocated_blocks()
-        may_wait = ours - min(decoding, self.max_num_seqs or ours)
-        self.scrapes.add(metrics, now_s, blocks=observed - allocated, sequences=ours, may_wait=may_wait)
         on_their_way = self.prefills.due_after(now_s - tuning.SCRAPE_SKEW_STEPS * self.step_s)
+        may_wait = max(on_their_way, ours - (self.max_num_seqs or ours))
+        self.scrapes.add(metrics, now_s, blocks=observed - allocated, sequences=ours, may_wait=may_wait)
         self.scrapes.find_limit(metrics, decoding + self.scrapes.external_sequences(now_s), on_their_way)
         self._output_blocks = int(max(allocated, observed)) - self.kv_cache.prompt_blocks
         self._evict()
