@@ -1,5 +1,6 @@
 """Bad input gets an error that names the cause, and never reaches the engine."""
 
+import asyncio
 import gzip
 import json
 import logging
@@ -89,6 +90,27 @@ async def test_uploads_wait_for_room_and_all_finish(start_gate, engine):
     uploads = [begin(gate, body=GOOD.ljust(1_000_000)) for _ in range(8)]
     assert [(await upload).status for upload in uploads] == [200] * 8
     await until_empty(gate)
+
+
+async def test_few_big_bodies_are_parsed_at_once_and_no_small_one_waits(start_gate, engine, monkeypatch):
+    gate = await start_gate(engine, server={"max_body_bytes": 1 << 20, "max_reading_bytes": 2 << 20})
+    read, parsed, may_end = gate._estimator.read, [], asyncio.Event()
+
+    async def read_slowly(route, body):
+        if len(body) > 1000:
+            parsed.append(body)
+            await may_end.wait()
+        return await read(route, body)
+
+    monkeypatch.setattr(gate._estimator, "read", read_slowly)
+    leaver, *others = (begin(gate, body=GOOD.ljust(400_000)) for _ in range(5))
+    await eventually(lambda: len(parsed) > 1 and gate.intake.held_bytes > 5 * 330_000)
+    assert ((await send(gate)).status, len(parsed)) == (200, 2)
+    leaver.cancel()
+    may_end.set()
+    assert [(await upload).status for upload in others] == [200] * 4
+    await until_empty(gate)
+    assert gate.intake.parsed_bytes == 0
 
 
 async def test_stalled_uploads_are_bounded_and_hold_up_no_small_request(start_gate, engine):

@@ -47,6 +47,7 @@ async def test_the_same_history_under_another_cache_salt_is_another_session(engi
     log = tmp_path / "requests.jsonl"
     async with running_gate(engine, log={"file": str(log)}) as gate:
         for salt in ("one", "two", "one"):
-            await converse(gate, CHAT, " word" * 3000, turns=1, cache_salt=salt)
+            # So long that it is counted before it starts, or the reply might beat the count.
+            await converse(gate, CHAT, " word" * 6000, turns=1, cache_salt=salt)
     first, other, again = (line["session"] for line in lines_of(log))
     assert first == again != other

@@ -100,6 +100,7 @@ class Handler:
             context.body = await upload.read()
             if context.route.handling is not Handling.SCHEDULED:
                 return await self._passthrough.forward(context)
+            await in_time(context, upload.wait_to_parse())
             try:
                 await in_time(context, self._parse(context))
             except GateError:

@@ -46,7 +46,6 @@ class Estimator:
         self._models: LRUCache[Model, _Learned] = LRUCache(_MAX_MODELS)
         self._loaders: LRUCache[str, Loader] = LRUCache(_MAX_TOKENIZERS)
         self._history_tokens: LRUCache[str, int] = LRUCache(_MAX_HISTORIES)
-        self._parsing = asyncio.Lock()
         self._kept_ids = 0
 
     def configure(self, settings: PricingSettings) -> None:
@@ -68,9 +67,7 @@ class Estimator:
         assert parse is not None, "only scheduled routes are read"
         if len(body) <= INLINE_BYTES:
             return read_request(parse, body, most)
-        # One at a time, so that each queues behind the counts before it, and few wait with their text parsed.
-        async with self._parsing:
-            request = await self._in_thread(lambda: is_light(body) and read_request(parse, body, most))
+        request = await self._in_thread(lambda: is_light(body) and read_request(parse, body, most))
         return request or await in_process(read_request, parse, body, most, True)
 
     async def read_model(self, body: bytes) -> str | None:
