@@ -81,6 +81,31 @@ async def test_an_engine_whose_errors_say_nothing_still_answers_and_is_left_alon
     assert ["top_p" in body for body in stub.bodies("/v1/completions")] == [True, False, False]
 
 
+async def test_a_misjudged_request_that_runs_long_lets_no_other_past(full_sglang, monkeypatch):
+    monkeypatch.setattr("kvgate.server.dry_run._TIMEOUT_S", 0.5)
+    gate, stub = full_sglang
+    generate = stub.pages["/v1/completions"]
+
+    async def opaque(stub, body):
+        return 400 if "top_p" in body else await generate(stub, body)
+
+    stub.pages["/v1/completions"] = opaque
+    requests = [begin(gate, body=completion(30_000))]
+    await eventually(lambda: stub.running == 2 and gate._forwarder._dry_runs._resting)
+    requests.append(begin(gate, body=completion(30_000)))
+    await eventually(lambda: queued(gate))
+    stub.may_finish.set()
+    assert [(await each).status for each in requests] == [200, 200]
+    assert sum("top_p" in body for body in stub.bodies("/v1/completions")) == 1
+
+
+async def test_what_could_crash_an_engine_has_none(start_full_gate):
+    gate, engine, _ = await start_full_gate(queue={"max_wait_s": 0.05})
+    before = dry_runs(engine)
+    assert (await send(gate, body=completion(64_000, prompt_logprobs=0))).status == 429
+    assert dry_runs(engine) == before
+
+
 async def test_an_engine_that_runs_the_copy_is_hung_up_on(full_sglang, monkeypatch):
     monkeypatch.setattr("kvgate.server.dry_run._TIMEOUT_S", 0.05)
     gate, stub = full_sglang

@@ -55,7 +55,8 @@ class DryRuns:
 
     async def objector(self, context: RequestContext, body: bytes) -> Backend | None:
         """The backend that would reject this body, if there is a sign of one."""
-        if context.parsed.options_digest is None:
+        # One that is misjudged passes every check, so none that could crash an engine is judged.
+        if context.parsed.options_digest is None or context.parsed.prompt_logprobs is not None:
             return None
         if (kind := self._kinds.get(key := _kind_of(context))) is None:
             kind = self._kinds[key] = _Kind()
@@ -70,12 +71,17 @@ class DryRuns:
         self, context: RequestContext, backend: Backend, body: bytes, relay: Relay | PartRelay
     ) -> Outcome:
         """Send the request itself, past the queue, so that the client gets the engine's own words."""
-        record = context.record
-        with await self._connections.send_to_any(context, [backend], "POST", context.target, body) as reply:
+        record, why = context.record, "it rejected a copy of a request, and not the request"
+        # An error comes soon. Without this, misjudged requests would pass the queue until one had ended.
+        doubt = asyncio.get_running_loop().call_later(_TIMEOUT_S, self._rest, backend, why)
+        try:
+            reply = await self._connections.send_to_any(context, [backend], "POST", context.target, body)
+        finally:
+            doubt.cancel()
+        with reply:
             record.status = reply.status
             if reply.status == 200:
-                # At once, so that no run of misjudged requests can get round the queue.
-                self._rest(backend, "it rejected a copy of a request, and not the request")
+                self._rest(backend, why)
             unheeded = Progress(context.route.dialect, lambda: None, lambda events: None)
             await relay.carry(reply, context.explanation(), unheeded)
         if reply.status == 200 and reply.is_event_stream and status_in_stream(relay.tail) != 200:
