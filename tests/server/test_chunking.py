@@ -53,6 +53,14 @@ async def test_chunks_go_to_the_same_pool_with_the_clients_key(slicing, start_en
     assert gate.records[0].slices == 2
 
 
+async def test_ids_that_there_was_no_room_to_keep_are_counted_again_for_the_chunks(slicing, monkeypatch):
+    gate, engine = slicing
+    monkeypatch.setattr("kvgate.tokenize.estimator._MAX_KEPT_IDS", 0)
+    sliced = (await send(gate, CHAT, LONG, headers=HEADERS)).json
+    assert sliced["usage"]["prompt_tokens_details"]["cached_tokens"] == 2048
+    assert sum(seen.path == "/tokenize" for seen in engine.requests) == 2
+
+
 async def test_a_failed_chunk_does_not_fail_the_request(slicing, monkeypatch):
     gate, engine = slicing
     monkeypatch.setattr("kvgate.routes.parsed.ParsedRequest.chunk_body", lambda self, tokens: b"{rejected")
