@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test test-vllm test-engines test-system test-gpu lint bench goodput headline soak lock
+.PHONY: install demo test test-vllm test-engines test-system test-gpu lint bench goodput mixed headline soak lock
 
 install: $(READY)
 
@@ -46,6 +46,9 @@ bench: $(READY)
 
 goodput: $(READY)
 	$(BIN)/python -m bench.goodput
+
+mixed: $(READY)
+	$(BIN)/python -m bench.mixed
 
 headline: $(READY)
 	$(BIN)/python -m bench.headline

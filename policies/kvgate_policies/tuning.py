@@ -15,7 +15,8 @@ STRICT_HYBRID_FILL = 0.9
 """`strict` promises no preemption, and a hybrid cache's cost is a fit, which is no bound."""
 HYBRID_SPARE = 0.3
 """In a hybrid cache a hit also needs the window at the prefix's end, which no running request holds. A full
-pool evicts that, and every request then makes its own copy. So as much as is shared stays free, up to this."""
+pool evicts that, and every request then makes its own copy. So as much as is shared stays free, up to
+this share."""
 BATCH_FILL = 0.8
 """A running request cannot be paused, so `batch` leaves room for whoever comes next."""
 FOREGROUND_S = 60.0

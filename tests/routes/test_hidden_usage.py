@@ -5,7 +5,7 @@ from kvgate.routes.hidden_usage import Fingerprint, UsageHider, asking_for_usage
 TOKEN = b'data: {"choices":[{"text":"\\"usage\\":{\\"finish_reason\\":\\"x","finish_reason":null}]}\n\n'
 LAST = b'data: {"choices":[{"text":"","finish_reason":"stop"}]}\n\n'
 STAMPED = LAST.replace(b"]}", b'],"system_fingerprint":"vllm-1"}')
-USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":1,"completion_tokens":2},"system_fingerprint":"vllm-1"}\n\n'
+USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":1},"system_fingerprint":"vllm-1"}\n\n'
 DONE = b"data: [DONE]\n\n"
 ERROR = b'data: {"error":{"code":500}}\n\n'
 

@@ -9,6 +9,7 @@ import pytest
 
 from tests.server.client import (
     CHAT,
+    COMPLETIONS,
     begin,
     chat,
     completion,
@@ -187,3 +188,37 @@ async def test_a_server_is_killed_under_load_and_rejoins(vllm_url, tight_vllm, s
     assert afterwards
     assert not any(afterwards)
     await until_empty(gate)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (CHAT, chat(200, ignore_eos=True)),
+        (COMPLETIONS, completion(200)),
+        (COMPLETIONS, completion(100, n=2, temperature=1)),
+    ],
+)
+async def test_default_streams_are_billed_by_vllms_count_and_end_as_they_would_have(
+    vllm_url, start_gate, path, body
+):
+    def shape(answer):
+        """vLLM joins tokens into events as its timing has it, so only the kinds of event can be compared."""
+        *chunks, end = answer.events
+        kinds = {
+            (
+                *sorted(chunk),
+                chunk.get("system_fingerprint"),
+                *(each["finish_reason"] for each in chunk["choices"]),
+            )
+            for chunk in chunks
+        }
+        return kinds, end
+
+    gate, body = await start_gate(vllm_url), body | {"stream": True}
+    direct = shape(await send(vllm_url, path, body))
+    for _ in range(2):
+        answers = await asyncio.gather(*(send(gate, path, body) for _ in range(5)))
+        assert [shape(answer) for answer in answers] == [direct] * 5
+    await eventually(lambda: len(gate.records) == 10)
+    assert sum(record.answer_tokens for record in gate.records) == 2000
+    assert all(record.estimates == ["cached_tokens"] for record in gate.records)

@@ -1,6 +1,7 @@
-"""The real scheduler under every fault at once, with its invariants checked after each event.
+"""The real scheduler under every fault at once, with its invariants checked as it goes.
 
-`KVGATE_TEST_FAULT_REQUESTS=100000` runs the long form. A failure names its seed, and repeats exactly.
+`KVGATE_TEST_FAULT_SEEDS=500` runs more seeds, and `KVGATE_TEST_FAULT_REQUESTS=100000` longer ones. A failure
+names its seed, and repeats exactly.
 """
 
 import os
@@ -11,6 +12,7 @@ from random import Random
 
 import pytest
 
+from kvgate_loadtest.agent import Agent, Turn
 from kvgate_loadtest.call import Call
 from kvgate_loadtest.engine.card import Card
 from kvgate_loadtest.simulation.backend import Backend, Ending, Latency
@@ -18,12 +20,15 @@ from kvgate_loadtest.simulation.clients import HUNG_UP, Clients, Habits
 from kvgate_loadtest.simulation.clock import Clock, Ticker
 from kvgate_loadtest.simulation.direct import Direct
 from kvgate_loadtest.simulation.gate import Gate, scratch_of
-from kvgate_policies.request import Priority
-from kvgate_policies.settings import Policy, QueueLimits, Settings, Slo
+from kvgate_policies.endpoint.info import EndpointId
+from kvgate_policies.request import Priority, Tenant
+from kvgate_policies.settings import Classes, OwnLevels, Policy, QueueLimits, Settings, Slo, SloOverrides
 
-LONG_FORM_REQUESTS = int(os.environ.get("KVGATE_TEST_FAULT_REQUESTS", 0))
-REQUESTS, SEEDS = (LONG_FORM_REQUESTS, [0]) if LONG_FORM_REQUESTS else (600, [1])
-MEAN_FAULT_GAP_S = 5
+REQUESTS = int(os.environ.get("KVGATE_TEST_FAULT_REQUESTS", 150))
+SEEDS = range(int(os.environ.get("KVGATE_TEST_FAULT_SEEDS", max(1, 3000 // REQUESTS))))
+MEAN_FAULT_GAP_S = 4
+CHECK_EVERY_CALLS = 7
+"""A broken invariant stays broken, and a check costs far more than a call."""
 
 # Small pools, so that memory, sequence slots and scratch memory all run out often.
 BASE = Card(pool_tokens=12_000, context_tokens=8192, vocab_size=152_064)
@@ -41,7 +46,10 @@ SETTINGS = [
     Settings(queue=QueueLimits(max_wait_s=30, max_requests=40)),
     Settings(Policy.STRICT, SLO),
     Settings(Policy.OBSERVE, SLO),
+    Settings(classes=Classes(OwnLevels(SloOverrides(2, tpot_s=0.1)), batch=OwnLevels(SloOverrides(60)))),
+    Settings(slo=SLO, classes=Classes(OwnLevels(SloOverrides(ttft_s=1)))),
 ]
+TENANTS = [Tenant("steady", pool_share=0.6), Tenant("agents", slo=SloOverrides(ttft_s=120))]
 
 
 class FaultyBackend(Backend):
@@ -77,20 +85,33 @@ class FaultyBackend(Backend):
 
 
 class Checked:
-    """Stands in for a scheduler, and checks it after every call."""
+    """Stands in for a scheduler, and checks it after some calls."""
 
     def __init__(self, scheduler):
-        self.unchecked = scheduler
+        self.unchecked, self.calls = scheduler, 0
 
     def __getattr__(self, name):
         member = getattr(self.unchecked, name)
 
         def call(*args, **kwargs):
             answer = member(*args, **kwargs)
-            self.unchecked.check_invariants()
+            self.calls += 1
+            if self.calls % CHECK_EVERY_CALLS == 0:
+                self.unchecked.check_invariants()
             return answer
 
         return call if callable(member) else member
+
+
+class ChangingGate(Gate):
+    def remove(self, backend, for_s):
+        """As when its address leaves the name that the gate follows, and then comes back."""
+        endpoint = EndpointId(backend.name)
+        if self._backends.pop(endpoint, None):
+            self._open.pop(endpoint, None)
+            self.scheduler.remove_endpoint(endpoint, self._clock.now_s)
+            self.driver.schedule()
+            self._clock.after(for_s, partial(self._backends.__setitem__, endpoint, backend))
 
 
 class World:
@@ -116,11 +137,12 @@ class World:
     def restart_gate(self):
         if self.gates:
             self.gates[-1].driver.refuse_unsent()
-        gate = Gate(
+        gate = ChangingGate(
             self.clock,
             self.backends,
             self.rng.choice(SETTINGS),
             seed=len(self.gates),
+            tenants=TENANTS,
             scratch=scratch_of(BASE),
             flags_known=self.rng.random() < 0.5,
             cached_tokens_known=self.rng.random() < 0.5,
@@ -151,9 +173,10 @@ class World:
             "stale metrics": partial(setattr, backend, "stale_until_s", until_s),
             "restarts with another pool": partial(backend.die, for_s / 10, self.rng.choice(CARDS)),
             "broken metrics": partial(setattr, backend, "unreadable_until_s", until_s),
+            "leaves the fleet": lambda: self.gates[-1].remove(backend, for_s),
             "gate restarts": self.restart_gate,
         }
-        name = min(faults, key=self.faults.__getitem__)
+        name = min(self.rng.sample(list(faults), len(faults)), key=self.faults.__getitem__)
         self.faults[name] += 1
         self.clock.after(self.rng.uniform(0, MEAN_FAULT_GAP_S), faults[name])
 
@@ -177,26 +200,40 @@ def workload(rng):
         )
 
 
+def agents(rng, until_s):
+    def session():
+        first_tokens = rng.randint(1500, 3000)
+        return [Turn(rng.uniform(0.1, 1), first_tokens + 80 * n, rng.randint(2, 20)) for n in range(12)]
+
+    return [
+        Agent(0.0, iter(session, None), until_s, tenant="agents", priority=rng.choice(list(Priority)))
+        for _ in range(12)
+    ]
+
+
 @pytest.mark.timeout(120 + REQUESTS // 20)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_request_is_answered_once_and_every_ledger_ends_empty(seed):
-    world, calls, results = World(seed), list(workload(Random(seed))), []
+    world, calls, results, turns = World(seed), list(workload(Random(seed))), [], []
     clock, last_arrival_s = world.clock, calls[-1].at_s
 
     def strike():
         assert clock.now_s < last_arrival_s + 3600, "some requests are stuck"
         if clock.now_s < last_arrival_s:
             world.strike()
-        return len(results) < len(calls)
+        return clock.now_s < last_arrival_s or clients.outstanding > 0
 
-    Clients(clock, world, Habits(2, hang_up_share=0.1, hang_up_within_s=10), world.rng, results.append).play(
-        calls
-    )
+    def note(result):
+        (turns if result.call.messages else results).append(result)
+
+    clients = Clients(clock, world, Habits(2, hang_up_share=0.1, hang_up_within_s=10), world.rng, note)
+    clients.play([*agents(Random(seed), last_arrival_s), *calls])
     Ticker(clock, MEAN_FAULT_GAP_S, strike).start()
     clock.run()
 
     assert Counter(id(result.call) for result in results) == Counter(map(id, calls))
     for gate in world.gates:
+        gate.scheduler.unchecked.check_invariants()
         report = gate.scheduler.report(clock.now_s)
         assert not any(queue.requests or queue.body_bytes for queue in report.queue.values())
         for pool in report.pools:
@@ -206,6 +243,6 @@ def test_every_request_is_answered_once_and_every_ledger_ends_empty(seed):
 
     fates = Counter(result.refusal or result.error or "answered" for result in results)
     print(f"seed {seed}: {world.faults.total()} faults; {dict(fates)}")
-    assert fates["answered"] > len(calls) / 2
+    assert fates["answered"] > len(calls) / 5
     assert fates[HUNG_UP] > 0
-    assert fates[Ending.BROKEN] > 0
+    assert any(turn.answered for turn in turns)

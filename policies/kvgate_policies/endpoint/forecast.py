@@ -64,7 +64,7 @@ class Forecast:
         self._running: dict[Request, Floats] = {}
         self._claims: dict[tuple[Allocation, int], Claim] = {}
         self._total = np.zeros((4, _HORIZONS))
-        self._shared_blocks = 0
+        self._shared_blocks, self._linear_share = 0, 1.0
         self._external = 0.0, 0
         self._levels: dict[float, Floats] = {}
         """By deviations. A queue asks far more often than the totals change."""
@@ -153,6 +153,7 @@ class Forecast:
         self._running = dict(zip(running, moments, strict=True))
         self._total = moments.sum(axis=0)
         self._shared_blocks = self._kv_cache.shared_blocks
+        self._linear_share = self._hybrid_cost.linear_share if self._hybrid_cost else 1.0
         self._external = 0.0, 0
         self._claims.clear()
         self._levels.clear()
@@ -161,8 +162,7 @@ class Forecast:
         likely = total[_MEAN] + deviations * np.sqrt(np.maximum(total[_VARIANCE], 0))
         level: Floats = np.minimum(likely, total[_WORST])
         if self._shared_blocks:
-            linear_share = self._hybrid_cost.linear_share if self._hybrid_cost else 1
-            level += self._shared_blocks * linear_share * np.minimum(total[_SHARERS], 1)
+            level += self._shared_blocks * self._linear_share * np.minimum(total[_SHARERS], 1)
         return level
 
     def _moments(self, requests: Sequence[tuple[Request, Allocation, int]]) -> tuple[Floats, Floats]:
