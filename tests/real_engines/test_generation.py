@@ -42,8 +42,12 @@ def uncached(body):
     return body | {"cache_salt": uuid4().hex}
 
 
+def events_of(answer):
+    return [each if each == "[DONE]" else each | {"id": None, "created": None} for each in answer.events]
+
+
 def without_ids(body):
-    return re.sub(rb'"(id|created)": ?"?[\w-]+', b"", body)
+    return re.sub(rb"msg_\w+", b"", body)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -62,7 +66,7 @@ async def test_the_usage_that_the_gate_asks_for_does_not_show_in_a_stream(start_
         "max_tokens": 4,
     }
     through, direct = await send(gate, path, uncached(body)), await send(url, path, uncached(body))
-    assert without_ids(through.body) == without_ids(direct.body)
+    assert events_of(through) == events_of(direct)
     assert "answer_tokens" not in gate.records[0].estimates
 
 

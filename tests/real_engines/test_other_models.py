@@ -37,13 +37,17 @@ async def test_an_embedding_model(start_gate, serving):
         name = "sentence-transformers/all-MiniLM-L6-v2"
         assert (await get(gate, f"/v1/models/{name}")).json["max_model_len"] == 256
 
-        through, direct = await both(
-            gate, url, "/v1/embeddings", {"input": [f"word {n}" for n in range(2100)]}
-        )
+        too_many = {"input": ["word"] * 2100}
+        through, direct = [await send(each, "/v1/embeddings", too_many) for each in (gate, url)]
+        assert (through.status, through.body) == (400, direct.body)
+
+        gate = await start_gate(url, engine={"pool_tokens": 1024})
+        words = {"input": [f"word {number}" for number in range(100)]}
+        through, direct = await both(gate, url, "/v1/embeddings", words)
         assert gate.records[-1].parts > 1
         assert gate.records[-1].cost.prompt_tokens == through["usage"]["prompt_tokens"]
         assert through["usage"] == direct["usage"]
-        for ours, theirs in zip(through["data"][::100], direct["data"][::100], strict=True):
+        for ours, theirs in zip(through["data"], direct["data"], strict=True):
             assert ours["embedding"] == pytest.approx(theirs["embedding"], abs=1e-5)
         await until_empty(gate)
 

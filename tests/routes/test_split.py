@@ -99,6 +99,7 @@ async def test_huge_bodies_and_replies_are_split_and_merged_too():
         (COMPLETIONS, {"prompt": TEXTS, "a_field_of_next_year": 1}),
         (EMBEDDINGS, {"input": TEXTS, "lora_path": list("AABBB")}),
         (SCORE, {"query": "q", "items": TEXTS}),
+        (EMBEDDINGS, {"input": ["a"] * 1025}),
         (EMBEDDINGS, {"input": TEXTS, "encoding_format": "bytes"}),
         (SCORE, {"text_1": TEXTS[:2], "text_2": TEXTS}),
         (RERANK, {"query": TEXTS, "documents": TEXTS}),

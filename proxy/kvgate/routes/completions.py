@@ -7,7 +7,7 @@ import msgspec
 from kvgate.routes.loose import as_int, as_text, utf8_bytes
 from kvgate.routes.media import guess_media
 from kvgate.routes.parsed import Guess, Listing, Source
-from kvgate.routes.reader import MAX_SPLIT_PROMPTS, Reader
+from kvgate.routes.reader import Reader
 from kvgate.routes.split import join_replies
 
 
@@ -28,7 +28,7 @@ def parse_completion(reader: Reader) -> None:
         request.sources += [
             Source(0, guesses=guess_media(request, [("embeds", tensor)])) for tensor in reader.listed(embeds)
         ]
-    elif len(request.sources) <= MAX_SPLIT_PROMPTS:
+    else:
         reader.allow_split("prompt")
     reader.allow_dry_run()
 

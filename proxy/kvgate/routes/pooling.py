@@ -10,7 +10,7 @@ from kvgate.routes.generate import parse_encode
 from kvgate.routes.loose import as_object, as_text, utf8_bytes
 from kvgate.routes.media import guess_media
 from kvgate.routes.parsed import Guess, Listing, Source
-from kvgate.routes.reader import MAX_SPLIT_PROMPTS, SPECIAL_TOKENS, Reader
+from kvgate.routes.reader import SPECIAL_TOKENS, Reader
 from kvgate.routes.split import RawFields, join_replies, reindexed
 
 _BYTES_PER_ID = 4
@@ -105,7 +105,7 @@ def _read_pairs(reader: Reader, left_field: str, right_field: str) -> None:
             lefts if one_to_one else lefts[:1] * len(rights), rights, strict=False
         )
     ]
-    if (one_to_one or len(lefts) == 1) and len(rights) <= MAX_SPLIT_PROMPTS:
+    if one_to_one or len(lefts) == 1:
         reader.allow_split(*([left_field, right_field] if one_to_one else [right_field]))
 
 

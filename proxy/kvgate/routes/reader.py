@@ -17,9 +17,9 @@ Parser = Callable[["Reader"], None]
 """Fills in `Reader.request`. It is a module-level function, so that it can go to a worker process."""
 
 SPECIAL_TOKENS = 4
-MAX_SPLIT_PROMPTS = 1024
-"""vLLM refuses a longer list by default, and splitting one would get round that."""
 
+# vLLM refuses a longer list by default, and splitting one would get round that.
+_MAX_SPLIT_PROMPTS = 1024
 _MAX_NAME_CHARS = 4096
 # More would hold the GIL while they are copied, and are beyond nearly any context.
 _MAX_KEPT_IDS = 4 << 20
@@ -127,7 +127,7 @@ class Reader:
         prompts = len(self.request.sources)
         lists = [self.fields.get(name) for name in names]
         is_list = prompts > 1 and all(isinstance(each, list) and len(each) == prompts for each in lists)
-        if is_list and are_safe_to_split(self.fields, names):
+        if is_list and prompts <= _MAX_SPLIT_PROMPTS and are_safe_to_split(self.fields, names):
             top_n = max(0, as_int(self.fields.get("top_n")) or 0)
             self.request.listing = Listing(names, self.request.n, top_n)
 
