@@ -109,7 +109,15 @@ def _decode_time(candidate: Candidate, ahead: Ahead) -> Wait | None:
 
 
 def _prefill_budget(candidate: Candidate, ahead: Ahead) -> Wait | None:
-    return Wait.PREFILL if pacing.delay_s(candidate) else None
+    return Wait.PREFILL if not pacing.is_patient(candidate) and pacing.delay_s(candidate) else None
+
+
+def _spare_prefill(candidate: Candidate, ahead: Ahead) -> Wait | None:
+    """A patient prompt waits for more than an urgent one would, so it must not hold that one up."""
+    if not pacing.is_patient(candidate):
+        return None
+    is_behind = any(each.wait is Wait.PREFILL and each.request.slo == candidate.request.slo for each in ahead)
+    return Wait.PREFILL if is_behind or pacing.delay_s(candidate) else None
 
 
 def _chunked_prompts(candidate: Candidate, ahead: Ahead) -> Wait | None:
@@ -144,6 +152,7 @@ _CHECKS = (
     (_engine_queue, True),
     (_decode_time, True),
     (_prefill_budget, True),
+    (_spare_prefill, False),
     (_chunked_prompts, False),
     (_kv_memory, False),
 )

@@ -60,7 +60,7 @@ def delay_s(candidate: Candidate) -> float:
     tpot_s, step_s = endpoint.protected.tpot_s, endpoint.step_s
     if tpot_s is None or burst_s <= step_s or tpot_s <= endpoint.latency.bare_step_s:
         return 0.0
-    if not _is_patient(candidate):
+    if not is_patient(candidate):
         return _time_to_earn_s(candidate, backlog_s + burst_s - _decode_slack_s(candidate))
     if _can_chunk(candidate):
         burst_s = min(burst_s, _least_chunk_s(endpoint))
@@ -70,6 +70,11 @@ def delay_s(candidate: Candidate) -> float:
         _time_to_earn_s(candidate, backlog_s + burst_s - _spare_slack_s(candidate)),
         max(borrows_in_s, _time_to_earn_s(candidate, backlog_s + burst_s - _decode_slack_s(candidate))),
     )
+
+
+def retry_at_s(candidate: Candidate, delay_s: float) -> float:
+    """Nothing changes in less than about a step."""
+    return candidate.now_s + max(delay_s, candidate.endpoint.step_s / 2)
 
 
 def next_chunk_end(candidate: Candidate) -> int | None:
@@ -90,7 +95,7 @@ def next_chunk_end(candidate: Candidate) -> int | None:
 
 
 def may_overtake_chunked(candidate: Candidate) -> bool:
-    """Whether it may go between the chunks of longer prompts: by its class, or if it makes none late."""
+    """Whether it may go between the chunks of longer prompts: by class or level, or if it makes none late."""
     request, endpoint, now_s = candidate.request, candidate.endpoint, candidate.now_s
     ready_s = now_s + endpoint.prefills.backlog_s(now_s) + time_to_first_token_s(candidate)
     for other in sorted(endpoint.chunking, key=chunk_order):
@@ -99,7 +104,7 @@ def may_overtake_chunked(candidate: Candidate) -> bool:
         is_starved = now_s - chunked.allocation.chunk_sent_s > tuning.STARVATION_S
         if is_starved or chunk_order(other) < chunk_order(request):
             return False
-        if request.priority < other.priority:
+        if chunk_order(request)[:2] < chunk_order(other)[:2]:
             continue
         if ready_s > other.estimate.deadline_s - chunk_s(endpoint) / 2:
             return False
@@ -108,8 +113,8 @@ def may_overtake_chunked(candidate: Candidate) -> bool:
     return True
 
 
-def chunk_order(request: Request) -> tuple[Priority, float]:
-    return request.priority, request.estimate.rank
+def chunk_order(request: Request) -> tuple[Priority, float, float]:
+    return request.priority, request.slo.ttft_s or math.inf, request.estimate.rank
 
 
 def _least_chunk_s(endpoint: Endpoint) -> float:
@@ -119,7 +124,7 @@ def _least_chunk_s(endpoint: Endpoint) -> float:
 def _own_chunk_s(candidate: Candidate) -> float:
     """A patient prompt takes only what the outputs can spare."""
     endpoint = candidate.endpoint
-    if not _is_patient(candidate):
+    if not is_patient(candidate):
         return chunk_s(endpoint)
     spare_s = _spare_slack_s(candidate) - endpoint.prefills.backlog_s(candidate.now_s)
     return max(
@@ -142,10 +147,10 @@ def _wants_chunks(candidate: Candidate) -> bool:
     more_may_come = has_company or now_s - endpoint.prefills.last_sent_s < candidate.prefill_s
     others_gain = endpoint.clock.has_streams or (more_may_come and endpoint.protected.ttft_s is not None)
     is_long = endpoint.latency.is_trusted and candidate.prefill_s > _own_chunk_s(candidate)
-    return _is_unmeasured(candidate) or (is_long and (others_gain or _is_patient(candidate)))
+    return _is_unmeasured(candidate) or (is_long and (others_gain or is_patient(candidate)))
 
 
-def _is_patient(candidate: Candidate) -> bool:
+def is_patient(candidate: Candidate) -> bool:
     return candidate.endpoint.protected.outranks(candidate.request.slo)
 
 
@@ -154,7 +159,7 @@ def _is_unmeasured(candidate: Candidate) -> bool:
     request, endpoint = candidate.request, candidate.endpoint
     tokens = int(endpoint.prefill_left(request).tokens)
     return (
-        _is_patient(candidate)
+        is_patient(candidate)
         and tokens > 2 * tuning.TELLING_TOKENS
         and not endpoint.latency.can_predict(tokens)
     )

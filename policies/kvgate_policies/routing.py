@@ -17,7 +17,8 @@ _LEAST_BUSY_TRIED = 2
 
 
 def least_busy_first(endpoints: Iterable[Endpoint], now_s: float) -> list[Endpoint]:
-    return sorted(endpoints, key=lambda endpoint: _busy_s(endpoint, now_s))
+    ranked = list(endpoints)
+    return sorted(ranked, key=lambda endpoint: _busy_s(endpoint, now_s)) if len(ranked) > 1 else ranked
 
 
 def shortlist(

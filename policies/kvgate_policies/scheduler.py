@@ -1,8 +1,9 @@
 """Events in, decisions out. After any event call `schedule`, and call it again at `wake_s`.
 
 At the heart of a pass are three steps: order the waiting requests, route each to its best endpoint, and
-admit it if every check agrees. Before them, held turns whose sessions now have room join the order.
-After them, admitted prompts send their next chunks, and what has expired or overflows is refused.
+admit it if every check agrees (`placement` has the last two). Before them, held turns whose sessions now
+have room join the order. After them, admitted prompts send their next chunks, and what has expired or
+overflows is refused.
 
 Only a pass admits, so check and allocation are one synchronous step.
 """
@@ -14,8 +15,7 @@ from itertools import chain
 from operator import itemgetter
 from random import Random
 
-from kvgate_policies import admission, ordering, pacing, rejection, routing, stats, tuning
-from kvgate_policies.admission import Blocked
+from kvgate_policies import ordering, pacing, rejection, routing, stats, tuning
 from kvgate_policies.candidate import Candidate
 from kvgate_policies.cost import Cost
 from kvgate_policies.decisions import Decision, Reason, Refuse, SendChunk, Start
@@ -23,6 +23,7 @@ from kvgate_policies.endpoint.info import CacheConfig, EndpointId, EndpointMetri
 from kvgate_policies.endpoint.registry import Endpoints
 from kvgate_policies.endpoint.state import Endpoint
 from kvgate_policies.partition import partition
+from kvgate_policies.placement import Sweep
 from kvgate_policies.predictors.output_length import OutputLengthPredictor, OutputLengths
 from kvgate_policies.queue import ModelQueue
 from kvgate_policies.request import (
@@ -97,15 +98,21 @@ class Scheduler:
         return decisions
 
     def _schedule_front(self, now_s: float) -> list[Decision]:
-        left_waiting: defaultdict[Endpoint, list[Blocked]] = defaultdict(list)
-        decisions, ranked = [], None
+        sweep = Sweep(self._endpoints, self._changed, now_s)
+        decisions: list[Decision] = []
         for request in self._order(now_s):
-            ranked = ranked or routing.least_busy_first(self._endpoints, now_s)
-            if decision := self._schedule_one(
-                request, self._to_try(request, ranked, now_s), left_waiting, now_s
-            ):
-                decisions.append(decision)
-                ranked = ranked if isinstance(decision, Refuse) else None
+            if self._settings.policy is Policy.OBSERVE:
+                decisions.append(self._start_regardless(*sweep.place_regardless(request)))
+                continue
+            match sweep.place(request):
+                case Wait() as wait:
+                    request.waited_for = wait
+                case Reason() as reason:
+                    decisions.append(self._refuse(request, reason, now_s))
+                case candidate:
+                    self._admit(candidate)
+                    decisions.append(self._send(candidate))
+        self._wake_by(sweep.wake_s)
         return decisions
 
     def _order(self, now_s: float) -> list[Request]:
@@ -115,54 +122,6 @@ class Scheduler:
         """
         fronts = (queue.front(tuning.LOOKAHEAD_REQUESTS, now_s) for queue in self._queues.values() if queue)
         return [request for _, request in sorted(chain.from_iterable(fronts), key=itemgetter(0))]
-
-    def _to_try(self, request: Request, ranked: list[Endpoint], now_s: float) -> list[Endpoint]:
-        endpoints = routing.shortlist(request, self._endpoints.open_for(request), ranked, self._changed)
-        for endpoint in endpoints:
-            endpoint.advance(now_s)
-        return endpoints
-
-    def _schedule_one(
-        self,
-        request: Request,
-        endpoints: list[Endpoint],
-        left_waiting: dict[Endpoint, list[Blocked]],
-        now_s: float,
-    ) -> Decision | None:
-        """Admit it, refuse it, or add it to those left waiting for each endpoint that may yet take it."""
-        if self._settings.policy is Policy.OBSERVE:
-            return self._admit_regardless(request, endpoints, now_s)
-        stalls = {each: admission.stall_in(left_waiting[each]) for each in endpoints}
-        if all(stalls.values()):  # there is no need to route
-            request.waited_for = stalls[endpoints[0]] or Wait.TURN
-            return None
-
-        first_choice: Candidate | None = None
-        for candidate in routing.route(request, endpoints, now_s):
-            if first_choice and not routing.is_worth_moving(first_choice, candidate):
-                continue
-            if (wait := stalls[candidate.endpoint]) is None:
-                blocked = admission.check(candidate, left_waiting[candidate.endpoint])
-                if blocked is None:
-                    self._admit(candidate)
-                    return self._send(candidate)
-                if blocked.wait is Wait.MEMORY and rejection.memory_comes_too_late(candidate):
-                    continue
-                if first_choice:  # room is kept for it on one endpoint only
-                    blocked = blocked._replace(reservation=None)
-                self._reserve_or_wake(candidate, blocked)
-                left_waiting[candidate.endpoint].append(blocked)
-                wait = blocked.wait
-            if first_choice is None:
-                first_choice, request.waited_for = candidate, wait
-        return None if first_choice else self._refuse(request, Reason.DEADLINE, now_s)
-
-    def _reserve_or_wake(self, candidate: Candidate, blocked: Blocked) -> None:
-        """Memory comes free with an event, but prefill time with the clock alone."""
-        if reservation := blocked.reservation:
-            candidate.allocation.reserved_from_step = candidate.endpoint.clock.steps + reservation.steps
-        elif blocked.wait is Wait.PREFILL and blocked.head_of_line:
-            self._wake_after(pacing.delay_s(candidate), candidate)
 
     def _admit(self, candidate: Candidate) -> None:
         self._queues[candidate.request.model].admit(candidate.request, candidate.now_s)
@@ -178,24 +137,11 @@ class Scheduler:
         endpoint.send(request, now_s)
         return Start(request, endpoint.id)
 
-    def _admit_regardless(self, request: Request, endpoints: list[Endpoint], now_s: float) -> Start:
-        """For `observe`: start it, saying why an enforcing gate would not have."""
-        able = [endpoint for endpoint in endpoints if not rejection.objection(request, endpoint)]
-        candidate = routing.score(request, able or endpoints, now_s)[0]
-        blocked = admission.check(candidate)
-        would: Reason | Wait | None = blocked.wait if blocked else None
-        if objection := rejection.objection(request, candidate.endpoint):
-            would = objection.reason
-        elif rejection.is_late(candidate) or (
-            would is Wait.MEMORY and rejection.memory_comes_too_late(candidate)
-        ):
-            would = Reason.DEADLINE
-        if request.waited_for is Wait.SESSION and not objection:
-            would = Wait.SESSION
-        request.waited_for = Wait.NONE
+    def _start_regardless(self, candidate: Candidate, would: Reason | Wait | None) -> Start:
+        candidate.request.waited_for = Wait.NONE
         self._admit(candidate)
-        candidate.endpoint.send(request, now_s)
-        return Start(request, candidate.endpoint.id, would)
+        candidate.endpoint.send(candidate.request, candidate.now_s)
+        return Start(candidate.request, candidate.endpoint.id, would)
 
     def _send_next_chunks(self, now_s: float) -> Iterable[Decision]:
         for endpoint in [endpoint for endpoint in self._endpoints if endpoint.chunking]:
@@ -204,12 +150,9 @@ class Scheduler:
                 if request not in endpoint.prefills:  # its last chunk has come back
                     candidate = Candidate.of(request, endpoint, now_s)
                     if delay_s := pacing.delay_s(candidate):
-                        self._wake_after(delay_s, candidate)
+                        self._wake_by(pacing.retry_at_s(candidate, delay_s))
                         break
                     yield self._send(candidate)
-
-    def _wake_after(self, delay_s: float, candidate: Candidate) -> None:
-        self._wake_by(candidate.now_s + max(delay_s, candidate.endpoint.step_s / 2))
 
     def _wake_by(self, wake_s: float) -> None:
         self.wake_s = min(self.wake_s or math.inf, wake_s)
@@ -377,7 +320,7 @@ class Scheduler:
             endpoints := self._endpoints.open_for(request)
         ):
             return False
-        best = routing.score(request, routing.least_busy_first(endpoints, now_s)[:1], now_s)[0]
+        best = Candidate.of(request, routing.least_busy_first(endpoints, now_s)[0], now_s)
         return (
             best.prefill_s < pacing.chunk_s(best.endpoint)
             and best.endpoint.kv_cache.prompt_blocks + best.allocation.blocks()

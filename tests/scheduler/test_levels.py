@@ -76,6 +76,14 @@ def test_a_long_patient_prompt_and_a_chat_each_second_are_both_served(at_s, answ
     assert run.priorities[INTERACTIVE].goodput >= 0.97
 
 
+def test_a_tenants_tight_level_is_protected_from_a_patient_one_in_its_own_class():
+    chats = [Call(0.1 + second, 330, 100) for second in range(120)]
+    agents = [Call(5 + 10 * turn, 6000, 20, tenant="agents") for turn in range(10)]
+    run = played([*chats, *agents], Settings(slo=Slo(ttft_s=2, tpot_s=0.1)))
+    assert run.tenants["agents"].answered == 10
+    assert run.tenants["default"].goodput >= 0.97
+
+
 def test_a_chat_waits_out_well_under_half_its_deadline_for_a_patient_chunk():
     settings = Settings(classes=Classes(interactive=OwnLevels(SloOverrides(ttft_s=4))))
     chats = [Call(1.7 * turn, 330, 2, priority=INTERACTIVE) for turn in range(30)]
