@@ -31,8 +31,10 @@ from kvgate.config.schema import Config
 from kvgate.server.allocator import keep_returning_memory
 from kvgate.server.gate import Gate
 from kvgate.server.process import fastest_loop
+from kvgate.tokenize import resume
 from kvgate_loadtest.engine.card import Card
 from kvgate_loadtest.engine.server import EngineServer
+from kvgate_policies.sessions import table
 
 CLIENTS = 64
 SAMPLES = 30
@@ -207,6 +209,9 @@ def growth(samples: list[Sample]) -> list[str]:
 def main(minutes: float) -> None:
     logging.basicConfig(level=logging.ERROR)
     keep_returning_memory()
+    # At full size these caches fill for longer than a slow machine runs, which would pass for a leak.
+    table._MAX_KEYS = 2048
+    resume._memo = resume._Memo(1 << 18)
     ours, theirs = multiprocessing.Pipe()
     child = multiprocessing.get_context("spawn").Process(target=run_child, args=(theirs, minutes * 60))
     child.start()

@@ -47,8 +47,7 @@ def tiny_segments(monkeypatch):
     """With a memo so small that it keeps evicting."""
     monkeypatch.setattr(resume, "SEGMENT_CHARS", 6)
     monkeypatch.setattr(resume, "SEGMENT_BLOCKS", 2)
-    monkeypatch.setattr(resume, "_MAX_BYTES", 30_000)
-    monkeypatch.setattr(resume, "_memo", resume._Memo())
+    monkeypatch.setattr(resume, "_memo", resume._Memo(30_000))
 
 
 def query(texts):

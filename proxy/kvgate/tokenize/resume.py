@@ -24,16 +24,17 @@ _ENTRY_BYTES = 300
 class _Memo:
     """Shared by the event loop and the threads that count."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int) -> None:
         self._lock = threading.Lock()
-        self._arrays: LRUCache[int, array[int]] = LRUCache(_MAX_BYTES, _size_bytes)
+        self._arrays: LRUCache[int, array[int]] = LRUCache(max_bytes, _size_bytes)
 
     def get(self, key: int, make: Callable[..., "array[int]"], *args: object) -> "array[int]":
         with self._lock:
             found = self._arrays.get(key)
         if found is None:
             found = make(*args)
-            if _size_bytes(found) <= _MAX_BYTES // 16:  # One huge message must not push out every agent.
+            # One huge message must not push out every agent.
+            if _size_bytes(found) <= self._arrays.maxsize / 16:
                 with self._lock:
                     self._arrays[key] = found
         return found
@@ -43,7 +44,7 @@ def _size_bytes(values: "array[int]") -> int:
     return len(values) * values.itemsize + _ENTRY_BYTES
 
 
-_memo = _Memo()
+_memo = _Memo(_MAX_BYTES)
 
 
 def separator_in(text: str, added_tokens: Sequence[Mapping[str, Any]]) -> str | None:
