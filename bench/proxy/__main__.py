@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 import uvloop
 
-from bench.proxy import agents, alone, decisions, peers, queued
+from bench.proxy import agents, alone, crowds, decisions, peers, queued
 from bench.proxy.figures import print_table
 from bench.proxy.servers import BenchError, Rig
 from kvgate.server.listener import raise_descriptor_limit
@@ -21,6 +21,8 @@ _PARTS = {
     "pricing": alone.pricing,
     "body": alone.huge_body,
     "decisions": decisions.measure,
+    "arrivals": crowds.arrivals,
+    "hang-ups": crowds.hang_ups,
     "memory": alone.memory,
     "queued": queued.measure,
     "idle": alone.idle,
