@@ -27,6 +27,7 @@ class TokenBucket:
 
     def __init__(self) -> None:
         self.per_minute: int | None = None
+        self.was_full_s = -math.inf
         self._used = self._at_s = 0.0
 
     def remaining(self, now_s: float) -> float:
@@ -34,6 +35,8 @@ class TokenBucket:
             return math.inf
         self._used = max(self._used - (now_s - self._at_s) * self.per_minute / _MINUTE_S, 0.0)
         self._at_s = now_s
+        if not self._used:
+            self.was_full_s = now_s
         return self.per_minute - self._used
 
     def wait_s(self, amount: float, now_s: float) -> float:
@@ -115,7 +118,10 @@ class Limiter:
     def leave(self, entry: Entry, uncached_tokens: int, output_tokens: int, now_s: float) -> None:
         """With what it really used, which is nothing if it never ran."""
         self._in_flight -= 1
-        self.tokens.take(uncached_tokens + output_tokens - entry.estimated_tokens, now_s)
+        owed_tokens = uncached_tokens + output_tokens - entry.estimated_tokens
+        # If the bucket has filled since, a refund would come out of what other requests have used.
+        if owed_tokens > 0 or self.tokens.was_full_s <= entry.entered_s:
+            self.tokens.take(owed_tokens, now_s)
         if not (uncached_tokens or output_tokens):
             return
         self._answered = min(self._answered + 1, tuning.MEMORY_REQUESTS)

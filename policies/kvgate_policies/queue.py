@@ -150,7 +150,7 @@ class ModelQueue:
 
     def _aged(self, now_s: float) -> Request | None:
         """The oldest big request, once it has waited. One follows another only after the same wait."""
-        if not self._big or (oldest := self._big[0]).waited_for is Wait.SHARE:
+        if (oldest := next((each for each in self._big if each.waited_for is not Wait.SHARE), None)) is None:
             return None
         waited_s = now_s - max(oldest.queued_s, self._last_aged_s)
         return oldest if waited_s >= tuning.AGING_COSTS * oldest.estimate.engine_s else None

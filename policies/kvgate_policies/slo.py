@@ -36,12 +36,12 @@ class ProtectedLevels:
     first chat after a start or a quiet night does not find a patient prompt in its way.
     """
 
-    def __init__(self, settings: Settings, models: Iterable[str]) -> None:
+    def __init__(self, settings: Settings, models: Iterable[str], running: Iterable[Request] = ()) -> None:
         self._traffic_s = 0.0
         """A clock that stands still between arrivals that are far apart."""
         self._arrived_s = -math.inf
         levels = (slo_for(settings, model, each, Tenant()) for model in models for each in Priority)
-        self._seen_s = dict.fromkeys(levels, 0.0)
+        self._seen_s = dict.fromkeys((*levels, *(request.slo for request in running)), 0.0)
         self._tighten()
 
     def note_arrival(self, slo: Slo, running: Iterable[Request], now_s: float) -> None:

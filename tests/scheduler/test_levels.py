@@ -59,6 +59,11 @@ def test_a_level_is_protected_until_a_minute_of_other_traffic_has_gone_by_with_n
     assert protected.ttft_s == 1
 
 
+def test_a_reload_goes_on_protecting_the_levels_of_those_that_run():
+    running = Rig().submit(1, tenant=Tenant(slo=SloOverrides(tpot_s=0.05)))
+    assert ProtectedLevels(Settings(), ["m"], [running]).tpot_s == 0.05
+
+
 def played(arrivals, settings=SETTINGS, card=None):
     run = Run("gate", settings.slo, levels=Levels(settings, [AGENTS]))
     front = partial(Gate, settings=settings, tenants=[AGENTS])

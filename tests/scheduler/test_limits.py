@@ -59,6 +59,14 @@ def test_tokens_are_estimated_and_then_settled(used, remaining):
     assert team.tokens.remaining(0) == remaining
 
 
+def test_a_late_refund_does_not_erase_what_others_have_used():
+    team = limiter(tokens_per_minute=1000)
+    waiting = attempt(team, 0, 800)
+    attempt(team, 60, 900)
+    team.leave(waiting, 0, 0, 60)
+    assert team.tokens.remaining(60) == 0
+
+
 def test_a_request_above_the_whole_allowance_runs_and_is_paid_for():
     team = limiter(tokens_per_minute=1000)
     team.leave(attempt(team, 0, 3000), 3000, 0, 0)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.server.client import CHAT, COMPLETIONS, begin, chat, completion, hog, ids, send
+from tests.server.client import CHAT, COMPLETIONS, SMALL_CARD, begin, chat, completion, get, hog, ids, send
 from tests.support.gate import eventually
 
 
@@ -63,3 +63,45 @@ async def test_a_cancelled_requests_output_is_counted_and_marked_as_an_estimate(
     assert record.was_served
     assert 100 < record.answer_tokens < 3000
     assert "answer_tokens" in record.estimates
+
+
+async def test_a_prefix_that_only_the_engine_remembers_is_counted_beyond_the_first_chunk(
+    start_gate, start_engine
+):
+    engine = await start_engine(cached_tokens=True)
+    await send(engine, body=completion(prompt=ids(6401)))
+    gate = await start_gate(engine, classes={"interactive": {"slo": {"ttft_s": 2}}})
+    await send(gate, body=completion(prompt=ids(9000)))
+    await eventually(lambda: gate.records)
+    [record] = gate.records
+    assert record.slices > 1
+    assert record.cached_tokens == pytest.approx(6400, abs=record.slices)
+
+
+async def test_a_background_response_is_billed_and_limited_until_it_ends(start_gate, start_engine):
+    engine = await start_engine(store=True)
+    gate = await start_gate(engine, tenants={"default": {"max_concurrent": 1}})
+    engine.pause()
+    body = {"input": "Hello", "max_output_tokens": 50, "background": True}
+    queued = await send(gate, "/v1/responses", body)
+    assert (await send(gate)).code == "concurrency_limit"
+    engine.resume()
+    await eventually(lambda: len(gate.records) == 2)
+    finished = await get(engine, f"/v1/responses/{queued.json['id']}")
+    assert gate.records[1].answer_tokens == finished.json["usage"]["output_tokens"] > 1
+    assert (await send(gate)).status == 200
+
+
+async def test_a_split_request_that_is_cancelled_is_billed_for_the_parts_that_were_sent(
+    start_gate, start_engine
+):
+    engine = await start_engine(SMALL_CARD)
+    gate = await start_gate(engine)
+    engine.pause()
+    running = begin(gate, body=completion(prompt=[ids(1000, seed) for seed in range(40)]))
+    await engine.until(lambda: engine.waiting)
+    running.cancel()
+    await eventually(lambda: gate.records)
+    [record] = gate.records
+    assert 1000 <= record.prompt_tokens <= 4000
+    assert "prompt_tokens" in record.estimates

@@ -149,7 +149,7 @@ class Endpoint:
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
-        self.protected = ProtectedLevels(settings, self.config.models)
+        self.protected = ProtectedLevels(settings, self.config.models, self.kv_cache.allocations)
         strict = settings.policy is Policy.STRICT
         self._forecast = Forecast(self.config, self.kv_cache, self.clock, self.hybrid_cost, strict=strict)
 

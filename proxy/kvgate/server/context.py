@@ -1,7 +1,9 @@
 """One client request as it moves through the gate, and what the client is told about it."""
 
+import asyncio
 import math
 import os
+from collections.abc import Callable
 from time import monotonic
 
 from aiohttp import web
@@ -14,6 +16,7 @@ from kvgate.routes.parsed import ParsedRequest
 from kvgate.routes.table import Route
 from kvgate.server.keys import Account
 from kvgate.server.parts import MergedRelay
+from kvgate.server.submission import Submission
 from kvgate.telemetry.record import RequestRecord
 from kvgate.tokenize.estimator import Model
 from kvgate.transport.headers import for_engine
@@ -39,6 +42,7 @@ class RequestContext:
         "limit_headers",
         "merged",
         "model",
+        "outlived_by",
         "parsed",
         "pinned_to",
         "record",
@@ -64,6 +68,7 @@ class RequestContext:
         """Python's SDKs send the first, and JavaScript's the second."""
         self.limit_headers: dict[str, str] = {}
         self.body = b""
+        self.outlived_by: asyncio.Future[None] | None = None
         self.pinned_to: str | None = None
         self.record = RequestRecord(
             _request_id(http), route.name, traceparent=http.headers.get("traceparent")
@@ -165,20 +170,31 @@ class RequestContext:
         if record.first_token_s is None and progress.first_token_s is not None:
             record.first_token_s = progress.first_token_s - self.arrived_s
 
-    def note_ended(self, request: Request) -> None:
-        """What the scheduler knew of it, or of one of its parts."""
-        record = self.record
-        record.slo, record.is_background = request.slo, request.is_background
-        record.session_serial, record.is_resident = (
-            request.session_serial,
-            request.session_endpoint is not None,
-        )
-        record.estimated_cached_tokens += request.cached_tokens
-        record.estimated_answer_tokens += request.events if request.streamed else request.generated_tokens
+    def when_over(self, callback: Callable[[], None]) -> None:
+        """Now, unless the engine goes on with the request after its reply."""
+        if self.outlived_by is None:
+            callback()
+        else:
+            self.outlived_by.add_done_callback(lambda _: callback())
 
-    def note_cached(self, tokens: int | None) -> None:
-        if tokens is not None:
-            self.record.counted_cached_tokens = (self.record.counted_cached_tokens or 0) + tokens
+    def note_ended(self, submission: Submission) -> None:
+        """What it used, or one of its parts did, and what the scheduler knew of it."""
+        record, request = self.record, submission.request
+        record.slo, record.is_background = request.slo, request.is_background
+        record.session_serial = request.session_serial
+        record.is_resident = request.session_endpoint is not None
+        record.estimated_cached_tokens += request.cached_tokens
+        if submission.usage is not None:
+            self.note_usage(submission.usage)
+        elif submission.was_admitted:
+            record.uncounted_prompt_tokens += request.cost.prompt_tokens
+            record.estimated_answer_tokens += max(request.events, request.generated_tokens)
+
+    def note_cached(self, hit_tokens: int | None, chunked_tokens: int) -> None:
+        """A hit on the request's own chunks saved nothing."""
+        if hit_tokens is not None:
+            so_far = self.record.counted_cached_tokens or 0
+            self.record.counted_cached_tokens = so_far + max(hit_tokens - chunked_tokens, 0)
 
     def note_usage(self, usage: Usage) -> None:
         if (so_far := self.record.usage) is not None:

@@ -215,9 +215,9 @@ class Forwarder:
             )
             with await sending as reply:
                 counts = find_counts(await reply.read())
-            if counts and not submission.has_cache_count:  # Later hits are on the gate's own chunks.
-                context.note_cached(counts.cached_tokens)
-                submission.has_cache_count = True
+            if counts:
+                context.note_cached(counts.cached_tokens, submission.chunked_tokens)
+                submission.chunked_tokens = chunk.end_token
             if reply.status >= 500:
                 outcome = _report_error(backend, reply.status)
             self._driver.chunk_ended(
@@ -305,9 +305,7 @@ class Forwarder:
         submission.outcome = Outcome.COMPLETED
         if (counts := context.route.read_usage(tail)) is not None:
             submission.usage = counts.usage
-            context.note_usage(counts.usage)
-            if not submission.has_cache_count:
-                context.note_cached(counts.cached_tokens)
+            context.note_cached(counts.cached_tokens, submission.chunked_tokens)
             if context.record.parts == 1:
                 stored_id = context.route.read_stored_id(context.relay.opening)
                 self._estimator.learn(context.parsed, context.model, counts.usage, stored_id)
@@ -323,6 +321,7 @@ class Forwarder:
             following = asyncio.create_task(self._follow(context, submission, response_id, backend))
             _keep_until_done(following, self._background_responses)
             submission.hold_until(following)
+            context.outlived_by = following
 
     async def _follow(
         self, context: RequestContext, submission: Submission, response_id: str, backend: Backend

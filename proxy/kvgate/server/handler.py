@@ -87,7 +87,7 @@ class Handler:
         finally:
             if route.name:
                 context.record.duration_s = monotonic() - context.arrived_s
-                self._telemetry.finish(context.record)
+                context.when_over(partial(self._telemetry.finish, context.record))
 
     async def _serve(self, context: RequestContext) -> web.StreamResponse:
         if context.http.method == "OPTIONS":  # A browser's preflight has no key, and the engine sets CORS.

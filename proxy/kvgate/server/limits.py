@@ -43,7 +43,7 @@ def _hold(context: RequestContext, limiter: Limiter, cost: Cost, *, observing: b
     try:
         yield
     finally:
-        limiter.leave(entry, *_used_tokens(context.record, entry), monotonic())
+        context.when_over(lambda: limiter.leave(entry, *_used_tokens(context.record, entry), monotonic()))
 
 
 def _used_tokens(record: RequestRecord, entry: Entry) -> tuple[int, int]:

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Self
 
-from kvgate_policies.decisions import Decision, Start
+from kvgate_policies.decisions import Decision, Refuse, Start
 from kvgate_policies.driver import Driver
 from kvgate_policies.request import Outcome, Request, Usage
 
@@ -21,25 +21,27 @@ class Submission:
         "_on_end",
         "_on_start",
         "_outlives",
-        "has_cache_count",
+        "chunked_tokens",
         "outcome",
         "request",
         "usage",
+        "was_admitted",
     )
 
     def __init__(
         self,
         driver: Driver,
         request: Request,
-        on_end: Callable[[Request], None],
+        on_end: Callable[[Self], None],
         on_start: Callable[[], None] | None = None,
     ) -> None:
         self.request = request
         self.outcome = Outcome.CANCELLED
         """What the scheduler is told at the end, with `usage`."""
         self.usage: Usage | None = None
-        self.has_cache_count = False
-        """Its first chunk has told what the engine had cached, if the engine tells."""
+        self.was_admitted = False
+        self.chunked_tokens = 0
+        """What its own chunks have put in the prefix cache."""
         self._driver = driver
         self._on_start, self._on_end = on_start, on_end
         self._decision: Decision | None = None
@@ -55,7 +57,6 @@ class Submission:
             self._finish()
         else:
             self._outlives.add_done_callback(lambda _: self._finish())
-        self._on_end(self.request)
 
     def hold_until(self, done: asyncio.Future[None]) -> None:
         """Outlast the `with` block, for work that the engine goes on with after its reply."""
@@ -70,6 +71,7 @@ class Submission:
 
     def _receive(self, decision: Decision) -> None:
         self._decision = decision
+        self.was_admitted |= not isinstance(decision, Refuse)
         if self._on_start is not None and isinstance(decision, Start):
             self._on_start()
         if self._decided is not None and not self._decided.done():
@@ -77,3 +79,4 @@ class Submission:
 
     def _finish(self) -> None:
         self._driver.finish(self.request, self.outcome, self.usage)
+        self._on_end(self)

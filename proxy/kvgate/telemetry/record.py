@@ -68,8 +68,10 @@ class RequestRecord:
     counted_cached_tokens: int | None = None
     """By the engine, and without the gate's own chunks."""
     estimated_cached_tokens: int = 0
+    uncounted_prompt_tokens: int = 0
+    """Of the request, or those of its parts, that ran and have no usage."""
     estimated_answer_tokens: int = 0
-    """A stream's events, or the steps that went by. It stands in when a reply has no usage."""
+    """Their events, or the steps that went by."""
 
     @property
     def ending(self) -> Ending:
@@ -82,12 +84,14 @@ class RequestRecord:
     @property
     def prompt_tokens(self) -> int:
         if self.usage is not None:
-            return self.usage.prompt_tokens
+            return self.usage.prompt_tokens + self.uncounted_prompt_tokens
+        if self.parts > 1 and self.uncounted_prompt_tokens:
+            return self.uncounted_prompt_tokens
         return self.cost.prompt_tokens if self.cost is not None else 0
 
     @property
     def answer_tokens(self) -> int:
-        return self.usage.answer_tokens if self.usage is not None else self.estimated_answer_tokens
+        return (self.usage.answer_tokens if self.usage is not None else 0) + self.estimated_answer_tokens
 
     @property
     def cached_tokens(self) -> int:
@@ -97,16 +101,15 @@ class RequestRecord:
     @property
     def was_served(self) -> bool:
         """Whether an engine worked on it, and neither rejected it nor failed before its first token."""
-        if self.first_token_s is not None or self.ending is Ending.COMPLETED:
+        if self.first_token_s is not None or self.usage is not None or self.ending is Ending.COMPLETED:
             return True
         return self.ending is Ending.CANCELLED and bool(self.pool or self.slices)
 
     @property
     def estimates(self) -> list[str]:
         """The counts that are not the engine's own."""
-        names = [] if self.usage is not None else ["answer_tokens"]
-        if self.usage is None and not (self.cost and self.cost.exact):
-            names.insert(0, "prompt_tokens")
+        is_counted = self.usage is not None and not self.uncounted_prompt_tokens
+        names = [] if is_counted else ["prompt_tokens", "answer_tokens"]
         return names if self.counted_cached_tokens is not None else [*names, "cached_tokens"]
 
     @property

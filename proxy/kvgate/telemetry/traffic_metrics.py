@@ -43,7 +43,7 @@ class TrafficMetrics:
             for on_time in (True, False)
         }
         self._tenant_tokens = counter("tenant_tokens", "Tokens served.", "tenant", "kind")
-        self._tokens = counter("tokens", "Tokens served, by model too.", "tenant", "model", "kind")
+        self._tokens = counter("tokens", "Tokens used, unfinished requests' too.", "tenant", "model", "kind")
         self._tenant_refusals = counter(
             "tenant_refusals", "Refusals of requests that named a model.", "tenant", "model", "code"
         )
@@ -103,7 +103,9 @@ class TrafficMetrics:
                 *(self._tenant_tokens.labels(tenant, kind) for kind in ("prompt", "answer")),
                 *(self._tokens.labels(tenant, model, kind) for kind in ("prompt", "answer", "cached")),
             ]
-        counts = (record.prompt_tokens, record.answer_tokens) * 2 + (record.cached_tokens,)
+        tokens_used = record.prompt_tokens, record.answer_tokens
+        has_answer = record.first_token_s is not None or record.ending is Ending.COMPLETED
+        counts = (*(tokens_used if has_answer else (0, 0)), *tokens_used, record.cached_tokens)
         for series, tokens in zip(self._token_series[labels], counts, strict=True):
             series.inc(tokens)
 
