@@ -114,7 +114,7 @@ async def deploy(layout: str, stack: AsyncExitStack, folder: Path) -> list[str]:
 
     engines = await start(*(engine() for _ in range(ENGINES)))
     if layout == "no-gates":
-        return await start(vllm_router(engines))
+        return await start(vllm_router(engines, "--health-check-endpoint", "/health"))
     config = folder / "kvgate.yaml"
     if layout == "central":
         config.write_text(json.dumps({"backends": [{"url": url} for url in engines]}))
