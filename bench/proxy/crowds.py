@@ -2,16 +2,19 @@
 
 import asyncio
 import re
+import socket
 from collections.abc import Callable
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, ExitStack, closing
 from random import Random
 from statistics import fmean
 from time import thread_time
+from urllib.parse import urlsplit
 
 from bench.proxy.backend import CONTEXT_TOKENS
 from bench.proxy.figures import Target, print_table
 from bench.proxy.servers import BenchError, Rig, free_port
 from bench.proxy.traffic import CHAT, chat, post, settle_counting
+from kvgate.transport.headers import request_head
 from kvgate.transport.upstream import Upstream
 from kvgate_policies.cost import Cost, Prompt
 from kvgate_policies.decisions import Decision
@@ -117,19 +120,18 @@ async def hang_ups(rig: Rig, rounds: int) -> list[Target]:
                 while await _queued(admin) != requests:  # noqa: ASYNC110
                     await asyncio.sleep(0.5)
 
-        waiters = [
-            asyncio.create_task(
-                gate.client.send(
-                    "POST", CHAT, {"x-tenant": str(n % _TENANTS)}, chat(1000, CONTEXT_TOKENS // 2)
-                )
+        # Plain sockets, closed in a thread: this loop must stay free to time the stream.
+        waiters = stack.enter_context(ExitStack())
+        for number in range(_QUEUED):
+            waiter = waiters.enter_context(socket.create_connection(("127.0.0.1", urlsplit(gate.url).port)))
+            body = chat(1000, CONTEXT_TOKENS // 2)
+            waiter.sendall(
+                request_head("POST", CHAT, "gate", {"x-tenant": str(number % _TENANTS)}, len(body)) + body
             )
-            for n in range(_QUEUED)
-        ]
         await until_queued(_QUEUED)
+        await asyncio.sleep(0.1)  # For the events that the set-up held back.
         delays.worst_s, before_s = 0.0, gate.cpu_s()
-        for waiter in waiters:
-            waiter.cancel()
-        await asyncio.wait(waiters)
+        await asyncio.to_thread(waiters.close)
         await until_queued(0)
         cpu_s = gate.cpu_s() - before_s
     return [
