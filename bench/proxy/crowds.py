@@ -49,7 +49,7 @@ class _FullFleet:
         self._driver = Driver(Scheduler(Settings(), self._rng), lambda: self._now_s, self._call_later)
         for number in range(backends):
             self._driver.scheduler.open_endpoint(EndpointId(str(number)), _POOL, 0.0)
-        requests = []
+        requests: list[Request] = []
         while sum(each.status is DECODING for each in requests) == len(requests):
             requests.append(request := self._request())
             self._arrive(request)

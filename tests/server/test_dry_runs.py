@@ -2,11 +2,13 @@
 
 import pytest
 
+from kvgate_policies.request import Usage
 from tests.backends import servers
 from tests.server.client import CHAT, begin, chat, completion, hog, ids, is_dry_run, queued, send
 from tests.support.gate import eventually
 
 STORY = [{"role": "user", "content": " word" * 2000}]
+USAGE = {"prompt_tokens": 9, "completion_tokens": 7}
 
 
 def dry_runs(engine):
@@ -69,11 +71,12 @@ async def full_sglang(start_gate):
 
 async def test_an_engine_whose_errors_say_nothing_still_answers_and_is_left_alone(full_sglang):
     async def opaque(stub, body):
-        return 400 if "top_p" in body else {"choices": []}
+        return 400 if "top_p" in body else {"choices": [], "usage": USAGE}
 
     gate, stub = full_sglang
     stub.pages["/v1/completions"] = opaque
     assert (await send(gate, body=completion(30_000, top_k=1))).status == 200
+    assert gate.records[0].usage == Usage(prompt_tokens=9, answer_tokens=7)
     second = begin(gate, body=completion(30_000, top_k=2))
     await eventually(lambda: queued(gate))
     stub.may_finish.set()

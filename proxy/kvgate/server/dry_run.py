@@ -7,7 +7,7 @@ one. The copy's reply is never shown: the request itself is then sent, and gets 
 
 import asyncio
 import logging
-from collections.abc import Hashable
+from collections.abc import Awaitable, Hashable
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -18,13 +18,9 @@ from kvgate.backends.backend import Backend
 from kvgate.backends.fleet import Fleet
 from kvgate.protocol.errors import GateError
 from kvgate.routes.loose import pack
-from kvgate.routes.usage import status_in_stream
 from kvgate.server.connections import Connections
 from kvgate.server.context import RequestContext
-from kvgate.server.parts import PartRelay
 from kvgate.transport.errors import UpstreamError
-from kvgate.transport.progress import Progress
-from kvgate.transport.relay import Relay
 from kvgate_policies.request import Outcome
 
 logger = logging.getLogger(__name__)
@@ -67,27 +63,16 @@ class DryRuns:
             kind.is_valid = bool(is_valid)
         return judge[0] if is_valid is False else None
 
-    async def relay_error(
-        self, context: RequestContext, backend: Backend, body: bytes, relay: Relay | PartRelay
-    ) -> Outcome:
-        """Send the request itself, past the queue, so that the client gets the engine's own words."""
-        record, why = context.record, "it rejected a copy of a request, and not the request"
+    async def confirm(self, backend: Backend, relaying: Awaitable[Outcome]) -> None:
+        """Follow the request itself, sent past the queue so that the client gets the engine's own words."""
+        why = "it rejected a copy of a request, and not the request"
         # An error comes soon. Without this, misjudged requests would pass the queue until one had ended.
         doubt = asyncio.get_running_loop().call_later(_TIMEOUT_S, self._rest, backend, why)
         try:
-            reply = await self._connections.send_to_any(context, [backend], "POST", context.target, body)
+            if await relaying is Outcome.COMPLETED:
+                self._rest(backend, why)
         finally:
             doubt.cancel()
-        with reply:
-            record.status = reply.status
-            if reply.status == 200:
-                self._rest(backend, why)
-            unheeded = Progress(context.route.dialect, lambda: None, lambda events: None)
-            await relay.carry(reply, context.explanation(), unheeded)
-        if reply.status == 200 and reply.is_event_stream and status_in_stream(relay.tail) != 200:
-            record.status = 400  # The error came after the 200, and the dry run was right.
-            self._resting.pop(backend.name, None)
-        return Outcome.of_status(record.status)
 
     def _judge(self, context: RequestContext) -> tuple[Backend, DryRun] | None:
         """Of those that might get the request, the one with the longest context."""

@@ -23,7 +23,7 @@ from kvgate.server.connections import Connections
 from kvgate.server.context import RequestContext
 from kvgate.server.dry_run import DryRuns
 from kvgate.server.parts import MergedRelay, PartRelay, two_at_a_time
-from kvgate.server.refusals import SHUTTING_DOWN
+from kvgate.server.refusals import SHUTTING_DOWN, no_backend
 from kvgate.server.stored import StoredResponses
 from kvgate.server.submission import Submission
 from kvgate.tokenize.estimator import Estimator
@@ -143,11 +143,14 @@ class Forwarder:
             raise GateError.from_refusal(SHUTTING_DOWN)
         try:
             if await self._is_rejected_early(context, submission, body, relay):
-                return None
+                return
             while True:
-                start = await self._wait_for_start(context, submission)
+                endpoint = (await self._wait_for_start(context, submission)).endpoint
                 try:
-                    return await self._relay(context, submission, start, body, relay)
+                    if (backend := self._fleet.backends.get(endpoint.backend)) is None:
+                        raise NotSent("the backend has been removed")
+                    await self._relay(context, submission, backend, endpoint.engine, body, relay)
+                    return
                 except NotSent:
                     if not self._driver.retry(submission.request):
                         submission.outcome = Outcome.FAILED
@@ -165,7 +168,11 @@ class Forwarder:
         if (backend := await self._dry_runs.objector(context, body)) is None:
             return False
         self._driver.finish(request, Outcome.CANCELLED, None)
-        submission.outcome = await self._dry_runs.relay_error(context, backend, body, relay)
+        relaying = self._relay(context, submission, backend, None, body, relay)
+        try:
+            await self._dry_runs.confirm(backend, relaying)
+        except NotSent:
+            raise no_backend() from None
         return True
 
     async def _wait_for_start(self, context: RequestContext, submission: Submission) -> Start:
@@ -236,12 +243,11 @@ class Forwarder:
         self,
         context: RequestContext,
         submission: Submission,
-        start: Start,
+        backend: Backend,
+        rank: int | None,
         body: bytes,
         relay: Relay | PartRelay,
-    ) -> None:
-        if (backend := self._fleet.backends.get(start.endpoint.backend)) is None:
-            raise NotSent("the backend has been removed")
+    ) -> Outcome:
         request = submission.request
 
         def count_events(events: int) -> None:
@@ -252,9 +258,7 @@ class Forwarder:
         body = asking_for_usage(body) if hider else body
         backend.sent(request, context.fingerprint)
         try:
-            with await self._connections.send(
-                context, backend, start.endpoint.engine, "POST", context.target, body
-            ) as reply:
+            with await self._connections.send(context, backend, rank, "POST", context.target, body) as reply:
                 context.record.status = reply.status
                 try:
                     await relay.carry(reply, context.explanation(), progress, hider)
@@ -264,6 +268,7 @@ class Forwarder:
                         self._settle(context, submission, backend, reply, relay.tail)
                     raise
             self._settle(context, submission, backend, reply, relay.tail)
+            return submission.outcome
         except Broken:
             if self.stopped:
                 raise GateError.from_refusal(SHUTTING_DOWN) from None

@@ -32,7 +32,7 @@ class Submission:
         self,
         driver: Driver,
         request: Request,
-        on_end: Callable[[Self], None],
+        on_end: Callable[["Submission"], None],
         on_start: Callable[[], None] | None = None,
     ) -> None:
         self.request = request
