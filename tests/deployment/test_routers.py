@@ -9,7 +9,7 @@ from itertools import chain, count
 import pytest
 
 from tests.deployment.stack import envoy, vllm_router
-from tests.server.client import CHAT, begin, chat, completion, get, send
+from tests.server.client import CHAT, begin, chat, completion, generations, get, send
 from tests.support.gate import eventually, running_gate
 
 pytestmark = pytest.mark.system
@@ -63,7 +63,9 @@ class Conversation:
 
     def turns_on(self, engines):
         mark = f"<{self.name}>".encode()
-        return [sum(seen.path == CHAT and mark in seen.body for seen in each.requests) for each in engines]
+        return [
+            sum(seen.path == CHAT and mark in seen.body for seen in generations(each)) for each in engines
+        ]
 
 
 async def occupy(engine, server):
