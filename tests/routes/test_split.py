@@ -196,9 +196,10 @@ def by_choice(stream):
     ],
 )
 async def test_a_split_list_equals_the_unsplit_on_vllm(more, vllm_url):
-    fields = {"model": MODEL, "prompt": TEXTS, "max_tokens": 4, "request_id": "same"} | more
+    fields = {"model": MODEL, "prompt": TEXTS, "max_tokens": 4} | more
     split = await split_of(COMPLETIONS, fields)
-    async with aiohttp.ClientSession(vllm_url, headers={"Content-Type": "application/json"}) as session:
+    headers = {"Content-Type": "application/json", "X-Request-Id": "same"}
+    async with aiohttp.ClientSession(vllm_url, headers=headers) as session:
         replies = []
         for body in (json.dumps(fields), *split.bodies):
             async with session.post("/v1/completions", data=body, raise_for_status=True) as reply:
