@@ -1,5 +1,6 @@
 """A small linear model of elapsed time, fitted online by relative error, with old samples fading."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -38,7 +39,8 @@ class Regression:
         if elapsed_s <= 0 or expected_s <= 0:
             return
         least_s, most_s = expected_s / tuning.OUTLIER_RATIO, expected_s * tuning.OUTLIER_RATIO
-        self._note_side((elapsed_s > most_s) - (elapsed_s < least_s))
+        is_slow = elapsed_s > most_s or math.isclose(elapsed_s, most_s)  # the caller may have cut it to that
+        self._note_side(is_slow - (elapsed_s < least_s))
         if self._is_settled:
             elapsed_s = max(elapsed_s, least_s)
         if self._is_settled or self._rises_slowly:
