@@ -10,7 +10,7 @@ import math
 from kvgate_policies import tuning
 from kvgate_policies.candidate import Candidate
 from kvgate_policies.endpoint.state import Endpoint
-from kvgate_policies.request import Priority, Request
+from kvgate_policies.request import PREFILLING, Priority, Request
 
 
 def chunk_s(endpoint: Endpoint) -> float:
@@ -184,7 +184,11 @@ def _time_to_earn_s(candidate: Candidate, slack_s: float) -> float:
 
 def _spare_slack_s(candidate: Candidate) -> float:
     """What the outputs have earned, less a chunk that is kept for the next urgent prompt."""
-    return _decode_slack_s(candidate, lends=False) - chunk_s(candidate.endpoint)
+    endpoint, slack_s = candidate.endpoint, _decode_slack_s(candidate, lends=False)
+    for request in endpoint.prefills:  # an output that is about to begin has earned nothing
+        if request.status is PREFILLING and request.slo.tpot_s is not None:
+            slack_s = min(slack_s, endpoint.prefills.backlog_s(candidate.now_s) + (request.slo.stall_s or 0))
+    return slack_s - chunk_s(endpoint)
 
 
 def _decode_slack_s(candidate: Candidate, *, lends: bool = True) -> float:

@@ -77,8 +77,7 @@ def test_a_long_patient_prompt_and_a_chat_each_second_are_both_served(at_s, answ
     chats = [Call(0.1 + second, 330, answer_tokens, priority=INTERACTIVE) for second in range(90)]
     run = played([*chats, Call(at_s, 24_000, 50, tenant="agents")])
     assert run.tenants["agents"].good == 1
-    assert run.priorities[INTERACTIVE].answered == 90
-    assert run.priorities[INTERACTIVE].goodput >= 0.97
+    assert run.priorities[INTERACTIVE].good == 90
 
 
 def test_a_tenants_tight_level_is_protected_from_a_patient_one_in_its_own_class():

@@ -4,6 +4,7 @@ A stream's first token or a chunk's reply says that a prefill has ended. An unst
 nothing, so its prefill is taken to end when predicted, or when a later one does.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -61,6 +62,9 @@ class PrefillQueue:
 
     def __len__(self) -> int:
         return len(self._prefills)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._prefills)
 
     def __contains__(self, request: Request) -> bool:
         return request in self._prefills
