@@ -1,4 +1,4 @@
-"""One sweep over the front of the queue: route each request, and find an endpoint that admits it.
+"""One sweep over the front of the queue: order its requests, route each, and find an endpoint that admits it.
 
 A request that is left waiting is remembered at each endpoint that may yet take it, so that those behind
 it do not take what it waits for. Nothing here allocates: the scheduler does, before it asks again.
@@ -7,23 +7,41 @@ it do not take what it waits for. Nothing here allocates: the scheduler does, be
 import math
 from collections import defaultdict
 from collections.abc import Collection
+from itertools import chain
 
-from kvgate_policies import admission, pacing, rejection, routing
+from kvgate_policies import admission, pacing, rejection, routing, tuning
 from kvgate_policies.admission import Blocked
 from kvgate_policies.candidate import Candidate
 from kvgate_policies.decisions import Reason
 from kvgate_policies.endpoint.registry import Endpoints
 from kvgate_policies.endpoint.state import Endpoint
+from kvgate_policies.queue import ModelQueue
 from kvgate_policies.request import Request, Wait
 
 
 class Sweep:
     def __init__(self, endpoints: Endpoints, changed: Collection[Endpoint], now_s: float) -> None:
-        self.wake_s = math.inf
-        """When the clock alone will let one of those that it left waiting start."""
+        self.retry_s: dict[Endpoint, float] = {}
+        """When the clock alone will let one of those that it left waiting there start."""
         self._endpoints, self._changed, self._now_s = endpoints, changed, now_s
         self._left_waiting: defaultdict[Endpoint, list[Blocked]] = defaultdict(list)
         self._ranked: list[Endpoint] = []
+
+    def order(self, queues: Collection[ModelQueue]) -> list[Request]:
+        """By class, then a big request that is overdue, then the least served tenant, then urgency.
+
+        Adapters share their endpoints, so the fronts of all the models' queues are merged. Requests that are
+        pinned to an endpoint join in only if it has changed, or if another might take their place on it.
+        """
+        size = tuning.LOOKAHEAD_REQUESTS
+        keys = {request: key for queue in queues for request, key in queue.front(size)}
+        overdue = {request: key for queue in queues for request, key in queue.overdue(self._now_s)}
+        if with_pinned := [queue for queue in queues if queue.has_pinned]:
+            for endpoint in dict.fromkeys(chain(self._changed, *map(self._shortlist, keys | overdue))):
+                for queue in with_pinned:
+                    keys.update(queue.front(size, pinned_to=endpoint.id))
+        keys |= overdue
+        return sorted(keys, key=keys.__getitem__)
 
     def place(self, request: Request) -> Candidate | Wait | Reason:
         """Where it can start now, or else why it must wait, or why it must be refused."""
@@ -67,8 +85,9 @@ class Sweep:
         return candidate, Reason.DEADLINE if is_late else wait
 
     def _shortlist(self, request: Request) -> list[Endpoint]:
-        self._ranked = self._ranked or routing.least_busy_first(self._endpoints, self._now_s)
-        endpoints = routing.shortlist(request, self._endpoints.open_for(request), self._ranked, self._changed)
+        if len(endpoints := self._endpoints.open_for(request)) > 1:
+            self._ranked = self._ranked or routing.least_busy_first(self._endpoints, self._now_s)
+            endpoints = routing.shortlist(request, endpoints, self._ranked, self._changed)
         for endpoint in endpoints:
             endpoint.advance(self._now_s)
         return endpoints
@@ -83,4 +102,5 @@ class Sweep:
         if reservation := blocked.reservation:
             candidate.allocation.reserved_from_step = candidate.endpoint.clock.steps + reservation.steps
         elif blocked.wait is Wait.PREFILL and (delay_s := pacing.delay_s(candidate)):
-            self.wake_s = min(self.wake_s, pacing.retry_at_s(candidate, delay_s))
+            endpoint, retry_s = candidate.endpoint, pacing.retry_at_s(candidate, delay_s)
+            self.retry_s[endpoint] = min(self.retry_s.get(endpoint, math.inf), retry_s)

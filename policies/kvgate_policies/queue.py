@@ -1,14 +1,16 @@
 """One model's waiting requests, in a lane for each class and tenant.
 
-Only the front is ever looked at, so a long queue costs no more than a short one.
+Only the front is ever looked at, so a long queue costs no more than a short one. The requests that are
+pinned to an endpoint have lanes and a front of their own, or a busy engine's would hide all the others'.
 
 Invariant: a request is in one lane and in the expiry order, or in neither, and its status and estimate,
 which are keys in both, do not change meanwhile.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
@@ -16,13 +18,16 @@ from cachetools import LRUCache
 from sortedcontainers import SortedKeyList, SortedList
 
 from kvgate_policies import tuning
+from kvgate_policies.endpoint.info import EndpointId
 from kvgate_policies.ordering import SortKey
 from kvgate_policies.request import HELD, WAITING, Priority, Request, Wait
 
 _MAX_TENANTS = 4096
 
-_Lane: TypeAlias = tuple[Priority, str]
+_Account: TypeAlias = tuple[Priority, str]
+_Lane: TypeAlias = tuple[Priority, str, EndpointId | None]
 _Position: TypeAlias = tuple[Priority, int, float, str]
+_Order: TypeAlias = "SortedList[_Position]"
 _Sorted: TypeAlias = "SortedKeyList[Request, tuple[float, int]]"
 
 
@@ -35,6 +40,10 @@ def _by_rank(request: Request) -> tuple[float, int]:
     return math.inf if request.status is HELD else request.estimate.rank, request.serial
 
 
+def _lane_of(request: Request) -> _Lane:
+    return request.priority, request.tenant.name, request.estimate.pinned_to
+
+
 class ModelQueue:
     def __init__(self) -> None:
         self.body_bytes = 0
@@ -42,10 +51,11 @@ class ModelQueue:
         """Of the requests admitted of late."""
         self._lanes: dict[_Lane, _Sorted] = {}
         self._positions: dict[_Lane, _Position] = {}
-        self._lane_order: SortedList[_Position] = SortedList()
+        self._orders: defaultdict[EndpointId | None, _Order] = defaultdict(SortedList)
+        """Of the lanes that wait, by the endpoint that they are pinned to."""
         self._by_expiry: _Sorted = SortedKeyList(key=attrgetter("estimate.expires_s", "serial"))
         self._big: _Sorted = SortedKeyList(key=attrgetter("queued_s", "serial"))
-        self._served: LRUCache[_Lane, float] = LRUCache(_MAX_TENANTS)
+        self._served: LRUCache[_Account, float] = LRUCache(_MAX_TENANTS)
         """In rounds of weighted tokens."""
         self._round = dict.fromkeys(Priority, 0)
         """Of the least served lane that waits."""
@@ -64,7 +74,11 @@ class ModelQueue:
     @property
     def has_waiting(self) -> bool:
         """Whether any is not held."""
-        return bool(self._lane_order)
+        return bool(self._positions)
+
+    @property
+    def has_pinned(self) -> bool:
+        return any(self._orders)
 
     def ahead_of(self, priority: Priority) -> Backlog:
         """What waits in this class and those above it, and is not held."""
@@ -72,11 +86,11 @@ class ModelQueue:
         return Backlog(sum(each.requests for each in classes), sum(each.engine_s for each in classes))
 
     def add(self, request: Request) -> None:
-        lane = request.priority, request.tenant.name
+        lane, account = _lane_of(request), (request.priority, request.tenant.name)
         if lane not in self._lanes:
             self._lanes[lane] = SortedKeyList(key=_by_rank)
         if lane not in self._positions:  # Absence earns one round's head start and no more.
-            self._served[lane] = max(self._served.get(lane, 0.0), self._round[request.priority] - 1)
+            self._served[account] = max(self._served.get(account, 0.0), self._round[request.priority] - 1)
         self._lanes[lane].add(request)
         self._by_expiry.add(request)
         if request.status is WAITING and request.estimate.is_big:
@@ -84,7 +98,7 @@ class ModelQueue:
         self._count(request, lane, 1)
 
     def remove(self, request: Request) -> None:
-        lane = request.priority, request.tenant.name
+        lane = _lane_of(request)
         self._lanes[lane].remove(request)
         self._by_expiry.remove(request)
         self._big.discard(request)
@@ -95,7 +109,7 @@ class ModelQueue:
         if request is self._aged(now_s):
             self._last_aged_s = now_s
         self._last_admitted_s[request.priority] = now_s
-        _, least_served, _, _ = next(self._lanes_from(request.priority))
+        _, least_served, _, _ = self._positions[self._first_lane(request.priority)]
         self._round[request.priority] = max(self._round[request.priority], least_served)
         self._admitted = min(self._admitted + 1, tuning.MEMORY_REQUESTS)
         self.mean_tokens += (request.estimate.tokens - self.mean_tokens) / self._admitted
@@ -103,28 +117,30 @@ class ModelQueue:
         self.charge(request, request.estimate.tokens)
 
     def charge(self, request: Request, tokens: float) -> None:
-        lane = request.priority, request.tenant.name
+        account = request.priority, request.tenant.name
         rounds = tokens / request.tenant.weight / tuning.ROUND_TOKENS
-        self._served[lane] = max(self._served.get(lane, self._round[request.priority]) + rounds, 0.0)
-        if lane in self._positions:
-            self._reposition(lane)
+        self._served[account] = max(self._served.get(account, self._round[request.priority]) + rounds, 0.0)
+        for lane in [(*account, pinned_to) for pinned_to in self._orders]:
+            if lane in self._positions:
+                self._reposition(lane)
 
-    def front(self, size: int, now_s: float) -> Iterator[tuple[SortKey, Request]]:
-        """About `size` of the first, taken evenly from the first lanes so that none hides the rest."""
+    def overdue(self, now_s: float) -> Iterator[tuple[Request, SortKey]]:
+        """Those that go ahead of their place."""
         aged = self._aged(now_s)
         overdue = {aged: aged.priority} if aged else {}
         overdue |= dict.fromkeys(self._starved(aged, now_s), Priority.INTERACTIVE)
         for request, priority in overdue.items():
-            yield SortKey(priority, False, 0, request.estimate.rank, request.serial), request
-        depth = max(size // (len(self._lane_order) or 1), 1)
-        for priority, served, _, tenant in islice(self._lane_order, size):
-            rounds_ahead = served - self._round[priority]
-            for request in islice(self._lanes[priority, tenant], depth):
-                if request.status is WAITING and request not in overdue:
-                    yield (
-                        SortKey(priority, True, rounds_ahead, request.estimate.rank, request.serial),
-                        request,
-                    )
+            yield request, SortKey(priority, False, 0, request.estimate.rank, request.serial)
+
+    def front(self, size: int, pinned_to: EndpointId | None = None) -> Iterator[tuple[Request, SortKey]]:
+        """About `size` of the first, taken evenly from the first lanes so that none hides the rest."""
+        order = self._orders.get(pinned_to, ())
+        depth = max(size // (len(order) or 1), 1)
+        for priority, served, _, tenant in islice(order, size):
+            ahead = served - self._round[priority]
+            for request in islice(self._lanes[priority, tenant, pinned_to], depth):
+                if request.status is WAITING:
+                    yield request, SortKey(priority, True, ahead, request.estimate.rank, request.serial)
 
     def expired(self, now_s: float) -> list[Request]:
         return list(takewhile(lambda request: request.estimate.expires_s <= now_s, self._by_expiry))
@@ -135,7 +151,7 @@ class ModelQueue:
 
     def last_in_lanes(self) -> Iterator[tuple[Priority, int, Request]]:
         """For each lane its class, its length, and the last of its requests that may be refused."""
-        for (priority, _), lane in self._lanes.items():
+        for (priority, _, _), lane in self._lanes.items():
             if last := next((request for request in reversed(lane) if not request.committed), None):
                 yield priority, len(lane), last
 
@@ -146,7 +162,7 @@ class ModelQueue:
         assert all(request.is_queued for request in self)
         assert self.body_bytes == sum(request.body_bytes for request in self)
         assert self.ahead_of(Priority.BATCH).requests == sum(request.status is WAITING for request in self)
-        assert sorted(self._positions.values()) == list(self._lane_order)
+        assert sorted(self._positions.values()) == sorted(chain.from_iterable(self._orders.values()))
 
     def _aged(self, now_s: float) -> Request | None:
         """The oldest big request, once it has waited. One follows another only after the same wait."""
@@ -162,13 +178,19 @@ class ModelQueue:
                 self._waiting[priority].requests
                 and now_s - self._last_admitted_s[priority] >= tuning.STARVATION_S
             ):
-                _, _, _, tenant = next(self._lanes_from(priority))
-                first = aged if aged and aged.priority is priority else self._lanes[priority, tenant][0]
+                first = self._lanes[self._first_lane(priority)][0]
+                first = aged if aged and aged.priority is priority else first
                 if now_s - first.queued_s >= tuning.STARVATION_S:
                     yield first
 
-    def _lanes_from(self, priority: Priority) -> Iterator[_Position]:
-        return self._lane_order.irange((priority, 0, -math.inf, ""))
+    def _first_lane(self, priority: Priority) -> _Lane:
+        """Of a class in which some wait."""
+        firsts = (
+            (found, tenant, pinned_to)
+            for pinned_to, order in self._orders.items()
+            for found, _, _, tenant in islice(order.irange((priority, 0, -math.inf, "")), 1)
+        )
+        return min(firsts, key=self._positions.__getitem__)
 
     def _count(self, request: Request, lane: _Lane, sign: int) -> None:
         self.body_bytes += sign * request.body_bytes
@@ -180,12 +202,14 @@ class ModelQueue:
         self._reposition(lane)
 
     def _reposition(self, lane: _Lane) -> None:
+        priority, tenant, pinned_to = lane
         if position := self._positions.pop(lane, None):
-            self._lane_order.remove(position)
+            self._orders[pinned_to].remove(position)
         if not (requests := self._lanes[lane]):
             del self._lanes[lane]
         elif requests[0].status is WAITING:
-            priority, tenant = lane
-            served = int(self._served.get(lane, self._round[priority]))
+            served = int(self._served.get((priority, tenant), self._round[priority]))
             self._positions[lane] = position = priority, served, requests[0].estimate.rank, tenant
-            self._lane_order.add(position)
+            self._orders[pinned_to].add(position)
+        if not self._orders.get(pinned_to):
+            self._orders.pop(pinned_to, None)

@@ -118,6 +118,8 @@ class Estimate(NamedTuple):
     """When it is refused if it still waits."""
     cached_on: EndpointId | None = None
     """The endpoint that has most of its prompt cached, if any has some."""
+    pinned_to: EndpointId | None = None
+    """The only one of its model's endpoints that may serve it, if the model has several."""
 
 
 @dataclass(slots=True, eq=False)

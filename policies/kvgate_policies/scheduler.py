@@ -1,7 +1,7 @@
 """Events in, decisions out. After any event call `schedule`, and call it again at `wake_s`.
 
 At the heart of a pass are three steps: order the waiting requests, route each to its best endpoint, and
-admit it if every check agrees (`placement` has the last two). Before them, held turns whose sessions now
+admit it if every check agrees (`placement` has them). Before them, held turns whose sessions now
 have room join the order. After them, admitted prompts send their next chunks, and what has expired or
 overflows is refused.
 
@@ -11,11 +11,10 @@ Only a pass admits, so check and allocation are one synchronous step.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import chain
 from operator import itemgetter
 from random import Random
 
-from kvgate_policies import ordering, pacing, rejection, routing, stats, tuning
+from kvgate_policies import ordering, pacing, rejection, routing, stats
 from kvgate_policies.candidate import Candidate
 from kvgate_policies.cost import Cost
 from kvgate_policies.decisions import Decision, Reason, Refuse, SendChunk, Start
@@ -60,6 +59,8 @@ class Scheduler:
         self._offered: defaultdict[str, stats.OfferedLoad] = defaultdict(stats.OfferedLoad)
         self._changed: set[Endpoint] = set()
         """Those on which something has happened since the last pass."""
+        self._retry_s: dict[Endpoint, float] = {}
+        """When time alone will have changed them, for a request that waits there."""
 
     # A pass
 
@@ -69,8 +70,11 @@ class Scheduler:
         queues = [queue for queue in self._queues.values() if queue]
         if not queues and not any(endpoint.chunking for endpoint in self._endpoints):
             self._changed.clear()
+            self._retry_s.clear()
             return []
         self.wake_s = now_s + _LONGEST_SLEEP_S
+        self._changed.update(endpoint for endpoint, retry_s in self._retry_s.items() if retry_s <= now_s)
+        self._retry_s = {each: at_s for each, at_s in self._retry_s.items() if each not in self._changed}
 
         decisions = self._review_sessions(now_s)
         while decided := self._schedule_front(now_s):  # each decision brings another request to the front
@@ -79,7 +83,7 @@ class Scheduler:
         decisions += self._refuse_expired(queues, now_s)
         decisions += self._refuse_overflow(queues, now_s)
         self._changed.clear()
-        self.wake_s = min([self.wake_s, *(queue.next_expiry_s for queue in queues)])
+        self.wake_s = min([self.wake_s, *self._retry_s.values(), *(queue.next_expiry_s for queue in queues)])
         return decisions
 
     def _review_sessions(self, now_s: float) -> list[Decision]:
@@ -100,7 +104,7 @@ class Scheduler:
     def _schedule_front(self, now_s: float) -> list[Decision]:
         sweep = Sweep(self._endpoints, self._changed, now_s)
         decisions: list[Decision] = []
-        for request in self._order(now_s):
+        for request in sweep.order([queue for queue in self._queues.values() if queue]):
             if self._settings.policy is Policy.OBSERVE:
                 decisions.append(self._start_regardless(*sweep.place_regardless(request)))
                 continue
@@ -112,16 +116,8 @@ class Scheduler:
                 case candidate:
                     self._admit(candidate)
                     decisions.append(self._send(candidate))
-        self._wake_by(sweep.wake_s)
+        self._retry_s |= sweep.retry_s
         return decisions
-
-    def _order(self, now_s: float) -> list[Request]:
-        """By class, then a big request that is overdue, then the least served tenant, then urgency.
-
-        Adapters share their endpoints, so the fronts of all the models' queues are merged.
-        """
-        fronts = (queue.front(tuning.LOOKAHEAD_REQUESTS, now_s) for queue in self._queues.values() if queue)
-        return [request for _, request in sorted(chain.from_iterable(fronts), key=itemgetter(0))]
 
     def _admit(self, candidate: Candidate) -> None:
         self._queues[candidate.request.model].admit(candidate.request, candidate.now_s)
@@ -365,6 +361,9 @@ class Scheduler:
         )
         if self._is_futile(request, endpoints):
             request.estimate = request.estimate._replace(expires_s=now_s)
+        if len(endpoints) == 1 < len(self._endpoints.serving(request.model)):
+            request.estimate = request.estimate._replace(pinned_to=endpoints[0].id)
+            self._changed.add(endpoints[0])
         queue.add(request)
 
     def _is_futile(self, request: Request, endpoints: list[Endpoint]) -> bool:

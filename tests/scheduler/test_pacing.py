@@ -2,7 +2,7 @@ import pytest
 
 from kvgate_policies.endpoint.chunk_audit import ChunkAudit
 from kvgate_policies.settings import Slo
-from tests.scheduler.rig import A, Rig, pool
+from tests.scheduler.rig import A, B, Rig, pool
 
 
 def streaming(**settings):
@@ -31,6 +31,18 @@ def test_the_next_prefill_is_sent_just_before_the_last_one_ends():
     waiter = rig.submit(10_000, streamed=False)
     while waiter not in rig.started:
         rig.wait(rig.scheduler.wake_s - rig.now_s)
+    assert 10_100 < rig.stats.prefill_backlog_tokens < 11_000
+
+
+def test_a_pinned_prefill_goes_on_time_though_passes_for_other_engines_come_between():
+    rig = streaming(slo=Slo(stall_s=3))
+    rig.scheduler.open_endpoint(B, pool(640_000), rig.now_s)
+    rig.send(10_000, backend="a")
+    waiter = rig.submit(10_000, streamed=False, backend="a")
+    while waiter not in rig.started:
+        rig.submit(10, backend="b")
+        rig.wait(rig.scheduler.wake_s - rig.now_s)
+        assert rig.now_s < waiter.arrived_s + 2
     assert 10_100 < rig.stats.prefill_backlog_tokens < 11_000
 
 

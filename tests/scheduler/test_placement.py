@@ -14,7 +14,7 @@ from kvgate_loadtest.simulation.gate import Gate
 from kvgate_policies import admission
 from kvgate_policies.driver import Driver
 from kvgate_policies.endpoint.info import EndpointId, EndpointMetrics
-from kvgate_policies.request import Outcome
+from kvgate_policies.request import Outcome, Priority, Tenant
 from kvgate_policies.settings import Settings, Slo
 from tests.scheduler.rig import Rig, new_request, pool
 
@@ -72,6 +72,27 @@ def test_an_engine_that_looks_busier_than_two_blocked_ones_gets_work_at_its_next
     rig.scheduler.observe(EndpointId("c"), EndpointMetrics(0.3, 1, 0), 0)
     rig.settle()
     assert rig.started[request].endpoint == EndpointId("c")
+
+
+@pytest.mark.parametrize("tenants", [1, 20])
+@pytest.mark.parametrize("backend", [None, "1"])
+def test_those_pinned_to_a_full_engine_hide_nobody_from_the_other_engines(backend, tenants):
+    rig = fleet(3)
+    for number in range(20):
+        rig.submit(4000, 100, backend="0", tenant=Tenant(str(number % tenants)))
+    rig.wait(1)
+    assert rig.submit(5000, 100, backend=backend, tenant=Tenant("0")) in rig.started
+    assert len(rig.started) == 2
+
+
+def test_a_pinned_request_keeps_its_place_against_one_that_could_go_anywhere():
+    rig = fleet(2)
+    rig.submit(6000, 100, backend="1")
+    running = rig.submit(3000, 100, backend="0")
+    pinned = rig.submit(5000, 100, backend="0", priority=Priority.INTERACTIVE)
+    assert rig.submit(2000, 1000) not in rig.started
+    rig.finish(running)
+    assert pinned in rig.started
 
 
 @pytest.fixture
