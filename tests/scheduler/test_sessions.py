@@ -319,6 +319,17 @@ def test_room_is_kept_for_a_little_longer_than_the_pauses_that_pay():
     assert 11 < pauses.keep_s < 20
 
 
+@pytest.mark.parametrize("turns_per_s", [1, 100])
+def test_room_is_kept_for_a_whole_pause_however_many_turns_begin_meanwhile(turns_per_s):
+    pauses, begun = Pauses(), []
+    for turn in range(60 * turns_per_s):
+        now_s = turn / turns_per_s
+        begun.append(pauses.begin(now_s, pays_for_s=60))
+        if now_s >= 10:
+            pauses.end(begun.pop(0), now_s)
+    assert pauses.keep_s == pytest.approx(12)
+
+
 def test_sessions_are_given_up_for_a_while_only_if_the_engine_goes_on_counting_no_hits():
     audit = HitAudit(pool_tokens=10_000)
     allowed = []

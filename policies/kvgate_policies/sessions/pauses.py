@@ -37,12 +37,17 @@ class Pauses:
         """How long an idle session stays resident. Zero where keeping sessions would not pay."""
         self.longest_s = 0.0
         self._recent: deque[Pause] = deque(maxlen=tuning.MEMORY_REQUESTS)
+        self._sample: deque[Pause] = deque(maxlen=tuning.MEMORY_REQUESTS)
+        """Spread over as long as a pause can pay, since a fleet's latest pauses have had no time to end."""
         self._since_fit = 0
 
     def begin(self, now_s: float, pays_for_s: float) -> Pause:
         if self.keep_s:  # only a return can make keeping pay, so one-off requests cost no fit
             self._refit(now_s)
         self._recent.append(pause := Pause(now_s, pays_for_s))
+        sample, size = self._sample, tuning.MEMORY_REQUESTS
+        if len(sample) < size or now_s - sample[-1].began_s >= pays_for_s / size:
+            sample.append(pause)
         return pause
 
     def end(self, pause: Pause, now_s: float) -> None:
@@ -55,14 +60,14 @@ class Pauses:
 
     def _refit(self, now_s: float) -> None:
         self._since_fit += 1
-        if self.keep_s and self._since_fit < min(_REFIT_EVERY, len(self._recent) // _REFIT_EVERY):
+        if self.keep_s and self._since_fit < min(_REFIT_EVERY, len(self._sample) // _REFIT_EVERY):
             return
         self._since_fit, self.keep_s = 0, 0.0
-        returns = sorted((each.length_s, each.pays_for_s) for each in self._recent if not each.is_open)
+        returns = sorted((each.length_s, each.pays_for_s) for each in self._sample if not each.is_open)
         if len(returns) < tuning.TRUSTED_SAMPLES:
             return
         limits_s, pays_for_s = np.array(returns).T
-        idle_s = np.array([min(each.length_s, now_s - each.began_s) for each in self._recent])
+        idle_s = np.array([min(each.length_s, now_s - each.began_s) for each in self._sample])
         gains_s = pays_for_s.cumsum() - np.minimum(idle_s, limits_s[:, None]).sum(axis=1)
         best = int(gains_s.argmax())
         self.longest_s = tuning.PAUSE_MARGIN * float(limits_s[-1])
