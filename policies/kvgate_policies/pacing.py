@@ -206,8 +206,8 @@ def _decode_slack_s(candidate: Candidate, *, lends: bool = True) -> float:
         due_s = began_s + (slo.stall_s or 0.0) + slo.tpot_s * generated
         if lends:  # where no stall is allowed, a new output has no slack until it has earned some
             due_s = max(due_s, began_s + two_chunks_s + step_s * generated)
-        gain_s = max(slo.tpot_s - step_s, 0.0) * max(request.estimate.sure_tokens - generated, 0.0)
-        slack_s = due_s + gain_s - candidate.now_s
+            due_s += max(slo.tpot_s - step_s, 0.0) * max(request.estimate.sure_tokens - generated, 0.0)
+        slack_s = due_s - candidate.now_s
         if -two_chunks_s < slack_s < least_s:  # one that is far behind is past saving
             least_s = slack_s
     return least_s

@@ -10,8 +10,10 @@ from kvgate_loadtest.caller import Caller
 from kvgate_loadtest.engine.card import Card
 from kvgate_loadtest.levels import Levels
 from kvgate_loadtest.run import Run
+from kvgate_loadtest.simulation import gate
 from kvgate_loadtest.simulation.driver import simulate
 from kvgate_loadtest.simulation.gate import Gate
+from kvgate_policies.cost import Cost
 from kvgate_policies.decisions import Reason
 from kvgate_policies.request import Priority, Tenant
 from kvgate_policies.settings import Classes, OwnLevels, Settings, Slo, SloOverrides
@@ -78,6 +80,13 @@ def test_a_long_patient_prompt_and_a_chat_each_second_are_both_served(at_s, answ
     run = played([*chats, Call(at_s, 24_000, 50, tenant="agents")])
     assert run.tenants["agents"].good == 1
     assert run.priorities[INTERACTIVE].good == 90
+
+
+def test_a_patient_prompt_spends_nothing_that_chats_of_known_length_have_yet_to_earn(monkeypatch):
+    monkeypatch.setattr(gate, "Cost", partial(Cost, min_tokens=100))
+    chats = [Call(0.1 + second, 330, 100, max_tokens=100, priority=INTERACTIVE) for second in range(150)]
+    run = played([*chats, Call(0, 24_000, 100, max_tokens=100, tenant="agents")])
+    assert (run.tenants["agents"].good, run.priorities[INTERACTIVE].good) == (1, 150)
 
 
 def test_a_tenants_tight_level_is_protected_from_a_patient_one_in_its_own_class():
