@@ -183,12 +183,17 @@ def _time_to_earn_s(candidate: Candidate, slack_s: float) -> float:
 
 
 def _spare_slack_s(candidate: Candidate) -> float:
-    """What the outputs have earned, less a chunk that is kept for the next urgent prompt."""
+    """What the outputs have earned, less a chunk that is kept for the next urgent prompt.
+
+    Among steady arrivals the newest output never earns a chunk, so less is kept as its own time runs out.
+    """
     endpoint, slack_s = candidate.endpoint, _decode_slack_s(candidate, lends=False)
     for request in endpoint.prefills:  # an output that is about to begin has earned nothing
         if request.status is PREFILLING and request.slo.tpot_s is not None:
             slack_s = min(slack_s, endpoint.prefills.backlog_s(candidate.now_s) + (request.slo.stall_s or 0))
-    return slack_s - chunk_s(endpoint)
+    arrived_s, deadline_s = candidate.request.arrived_s, candidate.request.estimate.deadline_s
+    spent = (candidate.now_s - arrived_s) / (deadline_s - arrived_s) if candidate.now_s < deadline_s else 1
+    return slack_s - (1 - spent) * chunk_s(endpoint)
 
 
 def _decode_slack_s(candidate: Candidate, *, lends: bool = True) -> float:

@@ -76,10 +76,10 @@ def played(arrivals, settings=SETTINGS, card=None):
 @pytest.mark.parametrize("answer_tokens", [8, 100])
 @pytest.mark.parametrize("at_s", [0, 0.6, 10.2])
 def test_a_long_patient_prompt_and_a_chat_each_second_are_both_served(at_s, answer_tokens):
-    chats = [Call(0.1 + second, 330, answer_tokens, priority=INTERACTIVE) for second in range(90)]
+    chats = [Call(0.1 + second, 330, answer_tokens, priority=INTERACTIVE) for second in range(150)]
     run = played([*chats, Call(at_s, 24_000, 50, tenant="agents")])
     assert run.tenants["agents"].good == 1
-    assert run.priorities[INTERACTIVE].good == 90
+    assert run.priorities[INTERACTIVE].good == 150
 
 
 def test_a_patient_prompt_spends_nothing_that_chats_of_known_length_have_yet_to_earn(monkeypatch):
