@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from kvgate.protocol.dialect import Dialect
 from kvgate.routes.responses import find_response_id
 from kvgate.routes.table import ROUTES, find_route
-from kvgate.routes.usage import Counts, find_counts
+from kvgate.routes.usage import Counts, find_counts, status_in_stream
 from kvgate_policies.request import Usage
 
 OPENAI = {"prompt_tokens": 9, "completion_tokens": 4, "prompt_tokens_details": {"cached_tokens": 8}}
@@ -85,3 +85,14 @@ def test_no_reply_makes_a_reader_raise(reply):
         assert counts is None or min(counts.usage) >= 0
     find_response_id(reply)
     assert not any(dialect.has_ended(reply + b"x") for dialect in Dialect)
+
+
+@pytest.mark.parametrize(
+    ("error_type", "status"),
+    [("invalid_request_error", 400), ("overloaded_error", 503), ("api_error", 500), ("other", 500)],
+)
+def test_an_error_in_a_messages_stream_stands_for_the_status_of_its_type(error_type, status):
+    error = json.dumps(
+        {"type": "error", "error": {"type": error_type, "message": '"type": "not_found_error"'}}
+    )
+    assert status_in_stream(f"event: error\ndata: {error}\n\nevent: message_stop\n\n".encode()) == status

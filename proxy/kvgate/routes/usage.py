@@ -17,6 +17,9 @@ _MAX_CANDIDATES = 8
 _OBJECT_START = re.compile(rb"\s?\{")
 _ERROR_EVENT = re.compile(rb'^(?:data: ?\{"error"|event: ?error|event: ?response\.failed)', re.MULTILINE)
 _ERROR_STATUS = re.compile(rb'"code": ?([45]\d\d)\b')
+_ERROR_TYPE = re.compile(rb'"type": ?"(\w+)_error"')
+_STATUS_BY_TYPE = {b"invalid_request": 400, b"not_found": 404, b"rate_limit": 429, b"overloaded": 503}
+"""An error event of the Messages API has no code."""
 _decode_prefix = json.JSONDecoder().raw_decode
 
 
@@ -43,8 +46,10 @@ def status_in_stream(tail: bytes) -> int:
     """The status that a stream's ending stands for: an engine can fail after its 200."""
     if b"error" not in tail or not (event := _ERROR_EVENT.search(tail)):
         return 200
-    code = _ERROR_STATUS.search(tail, event.end())
-    return int(code[1]) if code else 500
+    if code := _ERROR_STATUS.search(tail, event.end()):
+        return int(code[1])
+    error_type = _ERROR_TYPE.search(tail, event.end())
+    return _STATUS_BY_TYPE.get(error_type[1], 500) if error_type else 500
 
 
 def _read_usage(reply: bytes, start: int) -> Counts | None:
