@@ -13,6 +13,7 @@ backends:
   - url: http://gpu-2.internal:8000
     engine:
       max_num_seqs: 64 # where one backend differs
+  # - url: dns+http://gpus.internal:8000 # every address of the name, as they come and go
 
 engine:
   max_num_batched_tokens: 8192 # vLLM does not reveal this flag
