@@ -183,7 +183,8 @@ async def soak(child: Connection, seconds: float) -> list[str]:
     problems = growth(samples)
     if unfinished or reserved_tokens:
         problems.append(f"{unfinished} requests and {reserved_tokens} reserved tokens were left")
-    if after.tasks > before.tasks + 4 or after.descriptors > before.descriptors + 4:
+    # aiohttp reuses its oldest idle connection, so the scrapes of each backend can keep a few open for good.
+    if after.tasks > before.tasks + 4 or after.descriptors > before.descriptors + 3 * len(backends):
         problems.append("tasks or descriptors did not return to where they began")
     for kind, fates in seen.items():
         click.echo(f"{fates.total()} {kind}, through {RESTARTS} restarts: {json.dumps(fates)}")
