@@ -188,9 +188,10 @@ def _spare_slack_s(candidate: Candidate) -> float:
     Among steady arrivals the newest output never earns a chunk, so less is kept as its own time runs out.
     """
     endpoint, slack_s = candidate.endpoint, _decode_slack_s(candidate, lends=False)
+    backlog_s = endpoint.prefills.backlog_s(candidate.now_s)
     for request in endpoint.prefills:  # an output that is about to begin has earned nothing
         if request.status is PREFILLING and request.slo.tpot_s is not None:
-            slack_s = min(slack_s, endpoint.prefills.backlog_s(candidate.now_s) + (request.slo.stall_s or 0))
+            slack_s = min(slack_s, backlog_s + (request.slo.stall_s or 0))
     arrived_s, deadline_s = candidate.request.arrived_s, candidate.request.estimate.deadline_s
     spent = (candidate.now_s - arrived_s) / (deadline_s - arrived_s) if candidate.now_s < deadline_s else 1
     return slack_s - (1 - spent) * chunk_s(endpoint)

@@ -8,8 +8,8 @@ which are keys in both, do not change meanwhile.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from itertools import chain, islice, takewhile
 from operator import attrgetter
 from typing import NamedTuple, TypeAlias
@@ -21,6 +21,7 @@ from kvgate_policies import tuning
 from kvgate_policies.endpoint.info import EndpointId
 from kvgate_policies.ordering import SortKey
 from kvgate_policies.request import HELD, WAITING, Priority, Request, Wait
+from kvgate_policies.settings import QueueLimits
 
 _MAX_TENANTS = 4096
 
@@ -149,11 +150,9 @@ class ModelQueue:
     def next_expiry_s(self) -> float:
         return self._by_expiry[0].estimate.expires_s if self._by_expiry else math.inf
 
-    def last_in_lanes(self) -> Iterator[tuple[Priority, int, Request]]:
-        """For each lane its class, its length, and the last of its requests that may be refused."""
-        for (priority, _, _), lane in self._lanes.items():
-            if last := next((request for request in reversed(lane) if not request.committed), None):
-                yield priority, len(lane), last
+    @property
+    def lanes(self) -> Mapping[_Lane, _Sorted]:
+        return self._lanes
 
     def check_invariants(self) -> None:
         in_lanes = [request for lane in self._lanes.values() for request in lane]
@@ -213,3 +212,21 @@ class ModelQueue:
             self._orders[pinned_to].add(position)
         if not self._orders.get(pinned_to):
             self._orders.pop(pinned_to, None)
+
+
+def first_to_shed(queues: Collection[ModelQueue], limits: QueueLimits) -> Request | None:
+    """If they are overfull: the last request of the lowest class's largest tenant that may be refused."""
+    body_bytes = sum(queue.body_bytes for queue in queues)
+    if sum(map(len, queues)) <= limits.max_requests and body_bytes <= limits.max_bytes:
+        return None
+    sizes: Counter[_Account] = Counter()
+    lasts: list[Request] = []
+    for queue in queues:
+        for (priority, tenant, _), lane in queue.lanes.items():
+            sizes[priority, tenant] += len(lane)
+            lasts += islice((request for request in reversed(lane) if not request.committed), 1)
+    return max(
+        lasts,
+        key=lambda last: (last.priority, sizes[last.priority, last.tenant.name], _by_rank(last)),
+        default=None,
+    )

@@ -11,7 +11,6 @@ Only a pass admits, so check and allocation are one synchronous step.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from operator import itemgetter
 from random import Random
 
 from kvgate_policies import ordering, pacing, rejection, routing, stats
@@ -24,7 +23,8 @@ from kvgate_policies.endpoint.state import Endpoint
 from kvgate_policies.partition import partition
 from kvgate_policies.placement import Sweep
 from kvgate_policies.predictors.output_length import OutputLengthPredictor, OutputLengths
-from kvgate_policies.queue import ModelQueue
+from kvgate_policies.queue import ModelQueue, first_to_shed
+from kvgate_policies.refusal import Refusals
 from kvgate_policies.request import (
     ADMITTED,
     FINISHED,
@@ -51,10 +51,10 @@ class Scheduler:
         self.wake_s: float | None = None
         """When `schedule` is next due if no event comes first."""
         self._settings = settings
-        self._rng = rng
         self._endpoints = Endpoints()
         self._queues: defaultdict[str, ModelQueue] = defaultdict(ModelQueue)
         self._sessions = SessionAdmission(self._endpoints)
+        self._refusals = Refusals(self._endpoints, self._sessions, rng)
         self._output_lengths = OutputLengthPredictor()
         self._offered: defaultdict[str, stats.OfferedLoad] = defaultdict(stats.OfferedLoad)
         self._changed: set[Endpoint] = set()
@@ -77,7 +77,7 @@ class Scheduler:
         self._retry_s = {each: at_s for each, at_s in self._retry_s.items() if each not in self._changed}
 
         decisions = self._review_sessions(now_s)
-        while decided := self._schedule_front(now_s):  # each decision brings another request to the front
+        while decided := self._schedule_front(queues, now_s):  # each decision brings another to the front
             decisions += decided
         decisions += self._send_next_chunks(now_s)
         decisions += self._refuse_expired(queues, now_s)
@@ -101,10 +101,10 @@ class Scheduler:
             self._wake_by(self._sessions.next_review_s)
         return decisions
 
-    def _schedule_front(self, now_s: float) -> list[Decision]:
+    def _schedule_front(self, queues: list[ModelQueue], now_s: float) -> list[Decision]:
         sweep = Sweep(self._endpoints, self._changed, now_s)
         decisions: list[Decision] = []
-        for request in sweep.order([queue for queue in self._queues.values() if queue]):
+        for request in sweep.order(queues):
             if self._settings.policy is Policy.OBSERVE:
                 decisions.append(self._start_regardless(*sweep.place_regardless(request)))
                 continue
@@ -163,15 +163,8 @@ class Scheduler:
                 yield self._refuse(request, Reason.QUEUE_TIMEOUT if timed_out else Reason.DEADLINE, now_s)
 
     def _refuse_overflow(self, queues: list[ModelQueue], now_s: float) -> Iterable[Decision]:
-        """A full queue turns away the last request of the lowest class's largest tenant."""
-        limits = self._settings.queue
-        while (
-            sum(map(len, queues)) > limits.max_requests
-            or sum(q.body_bytes for q in queues) > limits.max_bytes
-        ):
-            if not (lasts := [each for queue in queues for each in queue.last_in_lanes()]):
-                return
-            yield self._refuse(max(lasts, key=itemgetter(0, 1))[2], Reason.QUEUE_FULL, now_s)
+        while request := first_to_shed(queues, self._settings.queue):
+            yield self._refuse(request, Reason.QUEUE_FULL, now_s)
 
     def refuse_unsent(self, now_s: float, *, even_committed: bool = False) -> list[Decision]:
         """Tell all that have not started to retry elsewhere, as the gate is stopping."""
@@ -196,23 +189,9 @@ class Scheduler:
         return [self._refuse(request, Reason.MODEL_GONE, now_s) for request in gone]
 
     def _refuse(self, request: Request, reason: Reason, now_s: float) -> Refuse:
-        """For `reason`, unless there is a deeper one: no endpoint could ever run it, or none that is up."""
         self.finish(request, Outcome.CANCELLED, now_s)
-        if objection := rejection.lasting_objection(request, self._endpoints):
-            return Refuse(request, objection)
-        endpoints = [] if reason is Reason.SHUTTING_DOWN else self._endpoints.open_for(request)
-        tried = routing.shortlist(request, endpoints, routing.least_busy_first(endpoints, now_s))
-        seen, room_in_s = None, 0.0
-        if able := [each for each in tried if not rejection.objection(request, each)]:
-            ahead = self._queues[request.model].ahead_of(request.priority)
-            seen = rejection.congestion(request, able, ahead, len(endpoints), now_s)
-            room_in_s = seen.predicted_wait_s
-        elif reason not in (Reason.QUEUE_FULL, Reason.SHUTTING_DOWN, Reason.MODEL_GONE):
-            reason = Reason.NO_BACKEND
-        if reason is Reason.TOO_MANY_SESSIONS:
-            room_in_s = self._sessions.next_entry_s(request.model) - now_s
-        retry_s = rejection.retry_after_s(room_in_s, self._rng)
-        return Refuse(request, rejection.refusal(reason, request, self._settings.queue, retry_s, seen, now_s))
+        ahead = self._queues[request.model].ahead_of(request.priority)
+        return Refuse(request, self._refusals.explain(request, reason, ahead, self._settings.queue, now_s))
 
     # Events in a request's life
 

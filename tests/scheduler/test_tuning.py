@@ -14,6 +14,7 @@ from tests.scheduler import test_ledger as ledger
 from tests.scheduler import test_levels as levels
 from tests.scheduler import test_pacing as pacing
 from tests.scheduler import test_placement as placement
+from tests.scheduler import test_refusals as refusals
 from tests.scheduler import test_sessions as sessions
 from tests.scheduler import test_under_load as under_load
 
@@ -21,7 +22,7 @@ HUGE = 10**9
 chunks_suit = pacing.test_a_long_prompt_goes_in_chunks_that_suit_the_service_levels
 chunks_stop = pacing.test_chunks_stop_for_a_while_after_a_run_of_misses_but_not_for_rare_ones
 batch_leaves_room = admission.test_batch_leaves_room_only_while_there_is_other_traffic
-refused_in_time = admission.test_a_client_is_refused_before_it_hangs_up_and_a_burst_is_told_different_times
+refused_in_time = refusals.test_a_client_is_refused_before_it_hangs_up_and_a_burst_is_told_different_times
 no_false_limit = admission.test_a_limit_on_sequences_is_not_inferred_from_a_moment_or_from_a_full_pool
 outliers = learning.test_one_outlier_moves_nothing_but_a_lasting_change_is_followed_at_once
 cold_lengths = learning.test_before_any_traffic_both_a_short_answer_and_long_reasoning_are_allowed_for
@@ -32,7 +33,7 @@ WITHOUT = {
     "FORECAST_DEVIATIONS": (0, long_reasoning),
     "LUCKY_DEVIATIONS": (
         0,
-        admission.test_a_wait_for_memory_is_not_given_up_while_a_short_answer_could_end_it,
+        refusals.test_a_wait_for_memory_is_not_given_up_while_a_short_answer_could_end_it,
     ),
     "STRICT_HYBRID_FILL": (1, admission.test_strict_leaves_a_margin_in_a_cache_whose_cost_is_only_fitted),
     "HYBRID_SPARE": (0, under_load.test_long_shared_prefixes_keep_hitting_in_a_sliding_window_cache),
@@ -58,10 +59,10 @@ WITHOUT = {
     "CLIENT_TIMEOUT_SHARE": (1, refused_in_time),
     "UNSTREAMED_RISK": (
         0,
-        admission.test_an_unstreamed_request_may_start_later_once_answers_are_known_to_be_long,
+        refusals.test_an_unstreamed_request_may_start_later_once_answers_are_known_to_be_long,
     ),
-    "DEADLINE_MARGIN_CHUNKS": (0, admission.test_a_request_is_not_started_at_the_very_last_moment),
-    "PROBE_GAP_S": (inf, admission.test_a_slow_spell_does_not_leave_the_gate_refusing_for_ever),
+    "DEADLINE_MARGIN_CHUNKS": (0, refusals.test_a_request_is_not_started_at_the_very_last_moment),
+    "PROBE_GAP_S": (inf, refusals.test_a_slow_spell_does_not_leave_the_gate_refusing_for_ever),
     "RETRY_JITTER": (0, refused_in_time),
     "CHUNK_SHARE": (HUGE, partial(chunks_suit, Slo(stall_s=3), 1, 2)),
     "CHUNK_STEPS": (HUGE, partial(chunks_suit, Slo(), 0.3, 0.6)),
