@@ -11,15 +11,10 @@ from kvgate_policies import tuning
 from kvgate_policies.cost import Cost
 from kvgate_policies.decisions import Reason, Refusal
 from kvgate_policies.endpoint.prefix_index import PrefixIndex
+from kvgate_policies.request import Limits
 
 _MINUTE_S = 60.0
 _MAX_HASHES = 1 << 18
-
-
-class Limits(NamedTuple):
-    max_concurrent: int | None = None
-    requests_per_minute: int | None = None
-    tokens_per_minute: int | None = None
 
 
 class TokenBucket:

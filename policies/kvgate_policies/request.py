@@ -47,6 +47,12 @@ class Priority(IntEnum):
     BATCH = 2
 
 
+class Limits(NamedTuple):
+    max_concurrent: int | None = None
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+
+
 class Tenant(NamedTuple):
     name: str = "default"
     weight: float = 1.0
@@ -55,6 +61,7 @@ class Tenant(NamedTuple):
     slo: SloOverrides | None = None
     default_priority: Priority = Priority.STANDARD
     max_priority: Priority = Priority.INTERACTIVE
+    limits: Limits = Limits()
 
     def priority_for(self, claimed: Priority | None) -> Priority:
         return max(self.default_priority if claimed is None else claimed, self.max_priority)

@@ -4,13 +4,16 @@ import heapq
 from functools import partial
 from random import Random
 
+import pytest
+
 from kvgate_loadtest.call import Call
 from kvgate_loadtest.engine.card import Card
 from kvgate_loadtest.run import Run
 from kvgate_loadtest.simulation.direct import Direct
 from kvgate_loadtest.simulation.driver import simulate
 from kvgate_loadtest.simulation.gate import Gate, scratch_of
-from kvgate_policies.settings import Settings, Slo
+from kvgate_policies.request import Limits, Tenant
+from kvgate_policies.settings import Policy, Settings, Slo
 
 SLO = Slo(ttft_s=5, ttft_per_prompt_token_s=0.0015, tpot_s=0.25, stall_s=3)
 GATE = partial(Gate, settings=Settings(slo=SLO))
@@ -56,3 +59,22 @@ def test_a_gate_that_knows_the_scratch_memory_keeps_the_engine_alive():
     assert play(calls, [card], Direct).all.answered == 0
     run = play(calls, [card], partial(GATE, scratch=scratch_of(card)))
     assert (run.all.answered, run.all.refusals) == (2, {"exceeds_scratch_memory": 1})
+
+
+@pytest.mark.parametrize(
+    ("limits", "code", "answered"),
+    [
+        (Limits(max_concurrent=2), "concurrency_limit", 2),
+        (Limits(requests_per_minute=3), "request_rate_limit", 3),
+        (Limits(tokens_per_minute=6000), "token_rate_limit", 4),
+    ],
+)
+def test_a_tenant_is_held_to_its_limits_and_gets_them_back(limits, code, answered):
+    calls = [Call(at_s, 1000, 10, tenant=name) for at_s in (0, 100) for name in ("held", "free") * 6]
+    limited = partial(Gate, settings=Settings(), tenants=[Tenant("held", limits=limits)])
+    first_wave = play(calls[:12], [Card()], limited).tenants
+    assert (first_wave["held"].answered, first_wave["held"].refusals) == (answered, {code: 6 - answered})
+    assert first_wave["free"].answered == 6
+    assert play(calls, [Card()], limited).tenants["held"].answered >= 2 * answered
+    observed = partial(limited, settings=Settings(policy=Policy.OBSERVE))
+    assert play(calls, [Card()], observed).all.answered == len(calls)

@@ -9,14 +9,15 @@ from kvgate_loadtest.levels import Levels
 from kvgate_loadtest.simulation.backend import Backend, Ending, Exchange, prefix_hashes
 from kvgate_loadtest.simulation.clients import Visit
 from kvgate_loadtest.simulation.clock import Clock, Ticker
+from kvgate_loadtest.simulation.limiters import Limiters
 from kvgate_policies.cost import Cost, Prompt, hash_block_tokens_for
-from kvgate_policies.decisions import Decision, Refuse, SendChunk, Start
+from kvgate_policies.decisions import Decision, Refusal, Refuse, SendChunk, Start
 from kvgate_policies.driver import SCRAPE_INTERVAL_S, Driver
 from kvgate_policies.endpoint.info import CacheConfig, EndpointId
 from kvgate_policies.request import Outcome, Request, Tenant, Usage
 from kvgate_policies.scheduler import Scheduler
 from kvgate_policies.scratch import Logits, ScratchLimits
-from kvgate_policies.settings import Settings
+from kvgate_policies.settings import Policy, Settings
 
 MODEL = "simulated"
 _BYTES_PER_TOKEN = 4
@@ -49,6 +50,11 @@ def scratch_of(card: Card) -> ScratchLimits:
     )
 
 
+def _refuse(visit: Visit, refusal: Refusal) -> None:
+    retry_s = refusal.retry_after_s
+    visit.refuse(refusal.reason.value, retryable=retry_s is not None, retry_after_s=retry_s)
+
+
 class Gate:
     def __init__(
         self,
@@ -66,6 +72,7 @@ class Gate:
         self.driver = Driver(self.scheduler, lambda: clock.now_s, clock.after)
         self._clock = clock
         self._levels = Levels(settings, tenants)
+        self._limiters = Limiters(enforces=settings.policy is not Policy.OBSERVE)
         self._backends = {EndpointId(backend.name): backend for backend in backends}
         self._flags_known, self._cached_tokens_known = flags_known, cached_tokens_known
         self._hash_block_tokens = hash_block_tokens_for(each.engine.card.block_tokens for each in backends)
@@ -94,7 +101,7 @@ class Gate:
             sliceable=not logprobs,
             prompt_logprobs=call.prompt_logprobs,
         )
-        request = self._requests[visit] = Request(
+        request = Request(
             MODEL,
             "chat",
             cost,
@@ -104,6 +111,10 @@ class Gate:
             self._levels.priority(call),
             body_bytes=call.prompt_tokens * _BYTES_PER_TOKEN,
         )
+        if refusal := self._limiters.enter(request):
+            _refuse(visit, refusal)
+            return
+        self._requests[visit] = request
         self._scraper.start()
         self.driver.submit(request, partial(self._carry_out, visit))
 
@@ -111,7 +122,12 @@ class Gate:
         if sent := self._sent.pop(visit, None):
             backend, exchange = sent
             backend.abort(exchange)
-        self.driver.finish(self._requests.pop(visit), Outcome.CANCELLED)
+        self._finish(visit, Outcome.CANCELLED)
+
+    def _finish(self, visit: Visit, outcome: Outcome, usage: Usage | None = None) -> None:
+        request = self._requests.pop(visit)
+        self.driver.finish(request, outcome, usage)
+        self._limiters.leave(request, self._clock.now_s)
 
     def _carry_out(self, visit: Visit, decision: Decision) -> None:
         call = visit.result.call
@@ -123,11 +139,10 @@ class Gate:
                 on_end = partial(self._chunk_ended, visit, endpoint)
                 exchange = Exchange(call, visit.serial, on_end, slice_tokens=end_token)
             case Refuse(_, refusal):
-                del self._requests[visit]
+                self._limiters.leave(self._requests.pop(visit), self._clock.now_s)
                 if sent := self._sent.pop(visit, None):
                     sent[0].abort(sent[1])
-                retry_s = refusal.retry_after_s
-                visit.refuse(refusal.reason.value, retryable=retry_s is not None, retry_after_s=retry_s)
+                _refuse(visit, refusal)
                 return
         assert visit not in self._sent, "a request was sent twice at once"
         assert endpoint in self._open, "a request was sent to a closed endpoint"
@@ -158,7 +173,7 @@ class Gate:
             request.events += _CLOSING_EVENTS
         if ending is Ending.ANSWERED and exchange.sequence and not request.streamed:
             usage = Usage(exchange.sequence.prompt_tokens, exchange.sequence.generated)
-        self.driver.finish(self._requests.pop(visit), Outcome.of_status(_HTTP_STATUS.get(ending)), usage)
+        self._finish(visit, Outcome.of_status(_HTTP_STATUS.get(ending)), usage)
         visit.end(exchange, ending)
 
     def _close_if_lost(self, endpoint: EndpointId, ending: Ending) -> None:

@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from kvgate_policies.limits import Limits
-from kvgate_policies.request import Priority, Tenant
+from kvgate_policies.request import Limits, Priority, Tenant
 from kvgate_policies.settings import PositiveCount, PositiveSeconds, SloOverrides
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
@@ -71,4 +70,4 @@ class TenantSettings(Struct, frozen=True, forbid_unknown_fields=True):
 
     def tenant(self, name: str) -> Tenant:
         usual, highest = Priority[self.default_priority.upper()], Priority[self.max_priority.upper()]
-        return Tenant(name, self.weight, self.pool_share, self.slo, usual, highest)
+        return Tenant(name, self.weight, self.pool_share, self.slo, usual, highest, self.limits)

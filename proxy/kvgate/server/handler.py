@@ -174,7 +174,7 @@ class Handler:
             return None
         context.record.cost, request = cost, context.scheduler_request(cost, context.body)
         may_start = cost.exact or (
-            context.account.limits.tokens_per_minute is None and self._forwarder.can_start_uncounted(request)
+            request.tenant.limits.tokens_per_minute is None and self._forwarder.can_start_uncounted(request)
         )
         return request if may_start else None
 

@@ -21,7 +21,6 @@ from kvgate.config.server import TenantSettings
 from kvgate.protocol.errors import GateError
 from kvgate.protocol.text import escaped
 from kvgate.server.refusals import no_backend
-from kvgate_policies.limits import Limits
 from kvgate_policies.request import Priority, Tenant
 
 _SECRET = os.urandom(32)
@@ -37,7 +36,6 @@ _DISTRUST_S = 5.0
 class Account(NamedTuple):
     tenant: Tenant
     models: frozenset[str] | None = None
-    limits: Limits = Limits()
     key_id: str | None = None
 
     def may_use(self, model: str) -> bool:
@@ -61,9 +59,7 @@ class Accounts:
         self.holds_keys = any(each.key_env or each.key_file for each in tenants.values())
         for name, settings in tenants.items():
             account = self._by_name[name] = Account(
-                settings.tenant(name),
-                None if settings.models is None else frozenset(settings.models),
-                settings.limits,
+                settings.tenant(name), None if settings.models is None else frozenset(settings.models)
             )
             for key in _read_keys(f"tenants.{name}", settings, environ):
                 owner = self._by_key.setdefault(_digest(key), account._replace(key_id=key_id(key)))

@@ -23,7 +23,7 @@ class Limiters:
 
     def hold(self, context: RequestContext, cost: Cost, *, observing: bool) -> AbstractContextManager[None]:
         """Entering it raises a 429 if the tenant is at a limit."""
-        if not any(limits := context.account.limits):
+        if not any(limits := context.account.tenant.limits):
             return _UNLIMITED
         limiter = self._by_tenant[context.account.tenant.name]
         limiter.configure(limits)
