@@ -355,6 +355,17 @@ async def test_a_count_that_nobody_answers_leaves_time_to_run_the_request(gate, 
     assert (answer.status, answer.headers["x-kvgate-price"][:22]) == (200, "prompt_tokens_estimate")
 
 
+async def test_a_backend_that_is_down_and_silent_does_not_hold_a_count_past_the_deadline(
+    start_gate, engine, freeze
+):
+    gate = await start_gate(engine, slo={"ttft_s": 0.2})
+    await engine.stop()
+    await eventually(lambda: not gate.fleet.ready)
+    freeze(engine)
+    refused = await send(gate, body=needs_counting())
+    assert (refused.status, refused.code) == (503, "no_backend")
+
+
 @pytest.mark.parametrize("stage", ["key", "model"])
 async def test_the_clients_timeout_covers_the_stages_before_the_queue(
     start_engine, start_gate, freeze, stage

@@ -82,7 +82,9 @@ class Connections:
             raise bad_gateway(error) from None
 
     async def tokenize(self, context: RequestContext, body: bytes) -> tuple[int, bytes]:
-        return await count_on_any(context, _best_first(self._fleet.serving(context.model.name)), body)
+        """One that is down may never answer, and the wait would outlast the request's deadline."""
+        up = [backend for backend in self._fleet.serving(context.model.name) if backend.up]
+        return await count_on_any(context, _best_first(up), body)
 
     def in_flight(self) -> int:
         return sum(len(backend.in_flight) for backend in self._fleet.backends.values())
