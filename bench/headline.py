@@ -10,12 +10,7 @@ last figures.
 import argparse
 import json
 import subprocess
-import sys
-import time
-import urllib.request
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -25,6 +20,7 @@ import msgspec
 from matplotlib.figure import Figure
 from msgspec.structs import replace
 
+from bench.on_vllm import KVGATE, hastened, running_gate, running_vllm
 from kvgate_loadtest.engine.card import PRESETS
 from kvgate_loadtest.run import Run
 from kvgate_loadtest.simulation.direct import Direct
@@ -33,13 +29,9 @@ from kvgate_loadtest.simulation.gate import Gate
 from kvgate_loadtest.what_if import capacity_of
 from kvgate_loadtest.workloads import builtin
 from kvgate_loadtest.workloads.load import Load, Shape
-from kvgate_loadtest.workloads.sessions import Pauses
 from kvgate_policies.settings import Settings, Slo
-from tests.support.vllm import Vllm, free_port
 
 RESULTS = Path("build/headline")
-KVGATE = [sys.executable, "-m", "kvgate"]
-GATE_START_S = 60
 CARD = PRESETS["agents"]
 BARE, GATED = "Bare", "With kvgate"
 SIMULATED_AGENTS = (8, 16, 20, 24, 28, 32, 40, 48)
@@ -67,25 +59,12 @@ def simulated(label: str, agents: int) -> Point:
 
 def on_vllm() -> list[Point]:
     """In the card's time, which runs `SPEED` times faster than the clock."""
-    knobs = {
-        "speed": SPEED,
-        "pool_tokens": CARD.pool_tokens,
-        "step_ms": CARD.step_s * 1e3,
-        "prefill_us": CARD.prefill_token_s * 1e6,
-        "pair_ns": CARD.attention_pair_s * 1e9,
-        "context_ns": CARD.context_token_s * 1e9,
-    }
-    with ExitStack() as stack:
-        vllm = Vllm(RESULTS / "vllm.log", "--max-num-batched-tokens", CARD.step_tokens, **knobs)
-        stack.callback(vllm.kill)
-        vllm.launch()
-        vllm.wait_until_ready()
-        gate_url = stack.enter_context(running_gate(vllm.url))
+    with running_vllm(CARD, SPEED, RESULTS) as url, running_gate(url, RESULTS) as gate_url:
         command = [
             *(*KVGATE, "loadtest", str(hastened_workload()), "--answer-length", "stop-after"),
             *("--agents", str(VLLM_AGENTS), "--duration", str(VLLM_DURATION_S / SPEED)),
-            *("--url", vllm.url, "--label", BARE, "--compare", gate_url, "--label", GATED),
-            *("--backend", vllm.url, "--json", "--report", str(RESULTS / "vllm.html")),
+            *("--url", url, "--label", BARE, "--compare", gate_url, "--label", GATED),
+            *("--backend", url, "--json", "--report", str(RESULTS / "vllm.html")),
         ]
         output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
     (RESULTS / "loadtest.json").write_bytes(output)
@@ -95,12 +74,9 @@ def on_vllm() -> list[Point]:
 def hastened_workload() -> Path:
     workload, path = builtin.agents(capacity_of(CARD)), RESULTS / "agents.yaml"
     (team,), (chats,) = workload.agents, workload.streams
-    pauses = team.pause_s
-    assert isinstance(pauses, Pauses)
     assert chats.rate is not None
-    team = replace(team, pause_s=replace(pauses, median=pauses.median / SPEED, max=pauses.max / SPEED))
     chats = replace(chats, rate=chats.rate * SPEED)
-    path.write_bytes(msgspec.yaml.encode(replace(workload, agents=[team], streams=[chats])))
+    path.write_bytes(msgspec.yaml.encode(replace(workload, agents=[hastened(team, SPEED)], streams=[chats])))
     return path
 
 
@@ -109,29 +85,6 @@ def in_card_time(label: str, sessions: dict[str, Any]) -> Point:
     return point._replace(
         turns_per_min=point.turns_per_min / SPEED, longest_wait_s=point.longest_wait_s * SPEED
     )
-
-
-@contextmanager
-def running_gate(backend_url: str) -> Iterator[str]:
-    port = free_port()
-    flags = ["--backend", backend_url, "--port", str(port), "--admin-port", "0"]
-    with (RESULTS / "gate.log").open("wb") as log:
-        process = subprocess.Popen([*KVGATE, "serve", *flags], stdout=log, stderr=log)
-    try:
-        wait_until_ready(process, f"http://127.0.0.1:{port}")
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        process.terminate()
-        process.wait()
-
-
-def wait_until_ready(process: subprocess.Popen[bytes], url: str) -> None:
-    give_up_s = time.monotonic() + GATE_START_S
-    while process.poll() is None and time.monotonic() < give_up_s:
-        with suppress(OSError), urllib.request.urlopen(f"{url}/ready", timeout=5):
-            return
-        time.sleep(0.1)
-    sys.exit(f"The gate did not become ready; see {RESULTS / 'gate.log'}")
 
 
 def draw(curves: list[Point], marks: list[Point]) -> None:
