@@ -134,6 +134,8 @@ def _own_chunk_s(candidate: Candidate) -> float:
 
 def _can_chunk(candidate: Candidate) -> bool:
     request, endpoint, allocation, _, now_s = candidate
+    if endpoint.hybrid_cost and not endpoint.protected.has_levels:
+        return False  # each chunk leaves its window or state in the prefix cache, and that evicts others
     is_allowed = endpoint.settings.slices and endpoint.chunk_audit.allows(now_s)
     return request.cost.sliceable and allocation.uses_cache and is_allowed
 

@@ -56,6 +56,10 @@ class ProtectedLevels:
             return
         self._tighten()
 
+    @property
+    def has_levels(self) -> bool:
+        return bool(self.ttft_s or self.tpot_s or self.stall_s)
+
     def outranks(self, slo: Slo) -> bool:
         """Whether others that may come at any moment have a tighter deadline than this."""
         return (self.ttft_s or math.inf) < (slo.ttft_s or math.inf)

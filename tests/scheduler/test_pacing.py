@@ -25,6 +25,17 @@ def test_a_long_prompt_goes_in_chunks_that_suit_the_service_levels(slo, least_s,
     assert least_s < rig.warms[0].end_token / 10_000 < most_s
 
 
+@pytest.mark.parametrize(
+    ("slo", "is_chunked"), [(Slo(), False), (Slo(stall_s=3), True), (Slo(tpot_s=1), True)]
+)
+def test_a_hybrid_cache_is_given_chunks_only_for_the_sake_of_a_level(slo, is_chunked):
+    rig = Rig({A: pool(640_000, full_context_blocks=5000)}, slo=slo)
+    rig.teach_speed()
+    rig.prefill(100, 0.02, 5000)
+    long = rig.submit(40_000, cost={"sliceable": True})
+    assert (bool(rig.warms), long in rig.started) == (is_chunked, not is_chunked)
+
+
 def test_the_next_prefill_is_sent_just_before_the_last_one_ends():
     rig = streaming(slo=Slo(stall_s=3))
     rig.send(10_000)
