@@ -172,4 +172,4 @@ def test_a_request_with_no_hope_is_refused_long_before_its_deadline():
 
 def test_long_shared_prefixes_keep_hitting_in_a_sliding_window_cache():
     case = goodput.Case("prefixes", "windowed", 0.0)
-    assert goodput.measure([0, 1, 2, 3], (case, "gate")) > 0.3  # one seed may score from 0.1 to 0.7
+    assert goodput.play(case, 0, *goodput.contenders("gate", case)[0]) > 0.5
