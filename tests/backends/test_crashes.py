@@ -7,8 +7,8 @@ import time
 import aiohttp
 import pytest
 
+from kvgate.backends.quarantine import HOLD_S
 from kvgate_loadtest.engine.card import Card
-from kvgate_policies.admission.quarantine import HOLD_S
 from tests.server.client import generations
 from tests.support.gate import eventually, running_gate
 from tests.support.vllm import FRAGILE, MODEL, WINDOWED

@@ -1,5 +1,5 @@
 from kvgate.backends.flights import Flights
-from kvgate_policies.admission.quarantine import Quarantine
+from kvgate.backends.quarantine import Quarantine
 from kvgate_policies.cost import Cost, Prompt
 from kvgate_policies.endpoint.info import EndpointMetrics
 from kvgate_policies.request import Request

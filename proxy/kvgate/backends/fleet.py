@@ -15,9 +15,9 @@ from kvgate.backends.backend import Backend
 from kvgate.backends.control import new_session, trust
 from kvgate.backends.health import Audience
 from kvgate.backends.monitor import IDLE_INTERVAL_S, REFRESH_WAIT_S
+from kvgate.backends.quarantine import Attempt, Quarantine
 from kvgate.backends.settings import BackendSettings, EngineSettings
 from kvgate.backends.status import BackendStatus, State
-from kvgate_policies.admission.quarantine import Attempt, Quarantine
 from kvgate_policies.decisions import Refusal
 from kvgate_policies.request import Request
 from kvgate_policies.scheduler import Scheduler

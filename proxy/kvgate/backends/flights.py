@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, KeysView
 from dataclasses import dataclass
 
-from kvgate_policies.admission.quarantine import Attempt, Quarantine
+from kvgate.backends.quarantine import Attempt, Quarantine
 from kvgate_policies.endpoint.info import EndpointMetrics
 from kvgate_policies.request import Outcome, Request
 

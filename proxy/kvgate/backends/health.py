@@ -8,9 +8,9 @@ from time import monotonic
 
 from kvgate.backends.adapter import ServerInfo
 from kvgate.backends.flights import Flights
+from kvgate.backends.quarantine import Cause, Quarantine
 from kvgate.backends.status import State
 from kvgate.protocol.text import escaped
-from kvgate_policies.admission.quarantine import Cause, Quarantine
 from kvgate_policies.admission.scratch import ScratchLimits
 from kvgate_policies.endpoint.info import EndpointId, EndpointMetrics
 from kvgate_policies.scheduler import Scheduler

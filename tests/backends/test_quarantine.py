@@ -1,6 +1,6 @@
 import pytest
 
-from kvgate_policies.admission.quarantine import HOLD_S, Attempt, Cause, Quarantine
+from kvgate.backends.quarantine import HOLD_S, Attempt, Cause, Quarantine
 from kvgate_policies.cost import Cost, Prompt
 from kvgate_policies.decisions import Reason
 
