@@ -1,4 +1,6 @@
 # Alerts for gates scraped as the job `kvgate`. Check changes with: promtool test rules alerts_test.yml
+#
+# Both gates of a pair report on each engine, so an engine's series are merged by `backend_host` and `backend`.
 groups:
   - name: kvgate
     rules:
@@ -10,7 +12,7 @@ groups:
           summary: A gate cannot be scraped. Check its process and its admin port.
 
       - alert: KvgateBackendDown
-        expr: kvgate_backend_up == 0
+        expr: min by (namespace, job, backend_host, backend) (kvgate_backend_up) == 0
         for: 5m
         labels: { severity: critical }
         annotations:
@@ -18,8 +20,8 @@ groups:
 
       - alert: KvgateRequestsFailing
         expr: |
-          sum by (job) (rate(kvgate_requests_total{outcome="failed"}[5m]))
-            / sum by (job) (rate(kvgate_requests_total[5m])) > 0.01
+          sum by (namespace, job) (rate(kvgate_requests_total{outcome="failed"}[5m]))
+            / sum by (namespace, job) (rate(kvgate_requests_total[5m])) > 0.01
         for: 5m
         labels: { severity: critical }
         annotations:
@@ -27,29 +29,39 @@ groups:
 
       - alert: KvgateServiceLevelsMissed
         expr: |
-          sum by (job) (rate(kvgate_slo_requests_total{priority!="batch", result="missed"}[5m]))
-            / sum by (job) (rate(kvgate_slo_requests_total{priority!="batch"}[5m])) > 0.05
+          sum by (namespace, job) (rate(kvgate_slo_requests_total{priority!="batch", result="missed"}[5m]))
+            / sum by (namespace, job) (rate(kvgate_slo_requests_total{priority!="batch"}[5m])) > 0.05
         for: 10m
         labels: { severity: warning }
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests are late, refused or failed."
 
       - alert: KvgateNeedsCapacity
-        expr: avg by (job, model) (avg_over_time(kvgate_model_demand_ratio[5m])) > 1
+        # What all the gates need, less the engines that are up. With none up, the need is absent.
+        expr: |
+          avg_over_time(sum by (namespace, job, model) (kvgate_model_engines_needed)[5m:])
+            - sum by (namespace, job, model) (
+              max by (namespace, job, model, backend_host, backend) (kvgate_model_backend_up) == 1
+            ) > 0
         for: 15m
         labels: { severity: warning }
         annotations:
-          summary: 'Demand for {{ $labels.model }} is {{ $value | printf "%.1f" }} times capacity. Add engines.'
+          summary: '{{ $labels.model }} is short of {{ $value | printf "%.1f" }} engines. Add them, or a host tier for agents.'
 
       - alert: KvgateEnginePreempting
-        expr: 60 * rate(kvgate_engine_preemptions_total[5m]) > 3
+        expr: |
+          60 * max by (namespace, job, backend_host, backend, engine) (rate(kvgate_engine_preemptions_total[5m])) > 3
         for: 10m
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.backend }} keeps preempting. Look for other clients, or try policy: strict."
 
       - alert: KvgateBypassed
-        expr: avg_over_time(kvgate_unexplained_tokens[5m]) / (kvgate_pool_tokens > 0) > 0.2
+        # A standby cannot explain the active gate's requests. Only what no gate can explain went around.
+        expr: |
+          min by (namespace, job, backend_host, backend, engine) (
+            avg_over_time(kvgate_unexplained_tokens[5m]) / (kvgate_pool_tokens > 0)
+          ) > 0.2
         for: 15m
         labels: { severity: warning }
         annotations:
@@ -63,7 +75,7 @@ groups:
           summary: "The metrics of {{ $labels.backend }} cannot be read, so the ledger goes uncorrected."
 
       - alert: KvgateGpuMemoryLow
-        expr: kvgate_gpu_free_bytes < 256 * 2^20
+        expr: min by (namespace, job, backend_host, gpu) (kvgate_gpu_free_bytes) < 256 * 2^20
         for: 10m
         labels: { severity: warning }
         annotations:

@@ -32,6 +32,7 @@ tests:
     interval: 1m
     input_series:
       - { series: 'kvgate_backend_up{backend="dead"}', values: "0+0x10" }
+      - { series: 'kvgate_backend_up{backend="dead", instance="standby"}', values: "0+0x10" }
       - { series: 'kvgate_backend_up{backend="blind"}', values: "1+0x10" }
       - { series: 'kvgate_backend_up{backend="well"}', values: "1+0x10" }
       - { series: 'kvgate_scrape_age_seconds{backend="dead"}', values: "0+60x10" }
@@ -82,20 +83,38 @@ tests:
             exp_annotations:
               summary: 20% of requests are late, refused or failed.
 
-  - name: lasting demand calls for capacity, a burst does not
+  - name: a lasting need calls for engines, behind a pair or with sidecars, and a burst or an outage does not
     interval: 1m
     input_series:
-      - { series: 'kvgate_model_demand_ratio{job="kvgate", model="lasting", instance="1"}', values: "1.2+0x20" }
-      - { series: 'kvgate_model_demand_ratio{job="kvgate", model="lasting", instance="2"}', values: "1.8+0x20" }
-      - { series: 'kvgate_model_demand_ratio{job="kvgate", model="burst", instance="1"}', values: "0.5+0x15 4+0x4" }
-      - { series: 'kvgate_model_demand_ratio{job="kvgate", model="idle", instance="1"}', values: "0+0x20" }
+      - { series: 'kvgate_model_engines_needed{model="pair", instance="active"}', values: "2.5+0x20" }
+      - { series: 'kvgate_model_engines_needed{model="pair", instance="standby"}', values: "0+0x20" }
+      - { series: 'kvgate_model_backend_up{model="pair", instance="active", backend="a"}', values: "1+0x20" }
+      - { series: 'kvgate_model_backend_up{model="pair", instance="active", backend="b"}', values: "1+0x20" }
+      - { series: 'kvgate_model_backend_up{model="pair", instance="standby", backend="a"}', values: "1+0x20" }
+      - { series: 'kvgate_model_backend_up{model="pair", instance="standby", backend="b"}', values: "1+0x20" }
+      - { series: 'kvgate_model_engines_needed{model="sidecars", instance="1"}', values: "1.2+0x20" }
+      - { series: 'kvgate_model_engines_needed{model="sidecars", instance="2"}', values: "1.8+0x20" }
+      - { series: 'kvgate_model_backend_up{model="sidecars", instance="1", backend_host="1"}', values: "1+0x20" }
+      - { series: 'kvgate_model_backend_up{model="sidecars", instance="2", backend_host="2"}', values: "1+0x20" }
+      - { series: 'kvgate_model_backend_up{model="sidecars", instance="3", backend_host="3"}', values: "0+0x20" }
+      - { series: 'kvgate_model_engines_needed{model="uneven", instance="1"}', values: "1.2+0x20" }
+      - { series: 'kvgate_model_engines_needed{model="uneven", instance="2"}', values: "0.5+0x20" }
+      - { series: 'kvgate_model_backend_up{model="uneven", instance="1", backend_host="1"}', values: "1+0x20" }
+      - { series: 'kvgate_model_backend_up{model="uneven", instance="2", backend_host="2"}', values: "1+0x20" }
+      - { series: 'kvgate_model_engines_needed{model="burst"}', values: "0.5+0x15 4+0x4" }
+      - { series: 'kvgate_model_backend_up{model="burst"}', values: "1+0x20" }
+      - { series: 'kvgate_model_engines_needed{model="outage"}', values: "0.5 0.5 stale" }
+      - { series: 'kvgate_model_backend_up{model="outage"}', values: "1 1 0+0x18" }
     alert_rule_test:
       - eval_time: 20m
         alertname: KvgateNeedsCapacity
         exp_alerts:
-          - exp_labels: { severity: warning, job: kvgate, model: lasting }
+          - exp_labels: { severity: warning, model: pair }
             exp_annotations:
-              summary: Demand for lasting is 1.5 times capacity. Add engines.
+              summary: pair is short of 0.5 engines. Add them, or a host tier for agents.
+          - exp_labels: { severity: warning, model: sidecars }
+            exp_annotations:
+              summary: sidecars is short of 1.0 engines. Add them, or a host tier for agents.
 
   - name: a failed reload is left, and another is put right
     interval: 1m
@@ -117,7 +136,10 @@ tests:
       - { series: 'kvgate_pool_tokens{backend="own"}', values: "50000+0x20" }
       - { series: 'kvgate_unexplained_tokens{backend="shared"}', values: "20000+0x20" }
       - { series: 'kvgate_unexplained_tokens{backend="own"}', values: "500+0x20" }
+      - { series: 'kvgate_pool_tokens{backend="own", instance="standby"}', values: "50000+0x20" }
+      - { series: 'kvgate_unexplained_tokens{backend="own", instance="standby"}', values: "45000+0x20" }
       - { series: 'kvgate_engine_preemptions_total{backend="shared"}', values: "0+10x20" }
+      - { series: 'kvgate_engine_preemptions_total{backend="shared", instance="standby"}', values: "0+10x20" }
       - { series: 'kvgate_engine_preemptions_total{backend="own"}', values: "0+1x20" }
     alert_rule_test:
       - eval_time: 20m
@@ -132,6 +154,21 @@ tests:
           - exp_labels: { severity: warning, backend: shared }
             exp_annotations:
               summary: "shared keeps preempting. Look for other clients, or try policy: strict."
+
+  - name: one sidecar is bypassed, though all call their engines the same
+    interval: 1m
+    input_series:
+      - { series: 'kvgate_pool_tokens{backend="local", backend_host="pod-1"}', values: "50000+0x20" }
+      - { series: 'kvgate_pool_tokens{backend="local", backend_host="pod-2"}', values: "50000+0x20" }
+      - { series: 'kvgate_unexplained_tokens{backend="local", backend_host="pod-1"}', values: "20000+0x20" }
+      - { series: 'kvgate_unexplained_tokens{backend="local", backend_host="pod-2"}', values: "0+0x20" }
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: KvgateBypassed
+        exp_alerts:
+          - exp_labels: { severity: warning, backend: local, backend_host: pod-1 }
+            exp_annotations:
+              summary: Another client or a second gate is using local.
 
   - name: one GPU is nearly full
     interval: 1m

@@ -8,7 +8,6 @@ Only a pass admits, so check and allocation are one synchronous step.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
 from random import Random
@@ -21,6 +20,7 @@ from kvgate_policies.admission.placement import Room, Sweep
 from kvgate_policies.admission.scratch import ScratchLimits
 from kvgate_policies.cost import Cost
 from kvgate_policies.decisions import Decision, Reason, Refuse, SendChunk, Start
+from kvgate_policies.demand import Demand
 from kvgate_policies.endpoint.info import CacheConfig, EndpointId, EndpointMetrics
 from kvgate_policies.endpoint.registry import Endpoints
 from kvgate_policies.endpoint.state import Endpoint
@@ -55,7 +55,7 @@ class Scheduler:
         self._endpoints = Endpoints()
         self._queues = Queues(self._endpoints)
         self._tries = Tries()
-        self._offered: defaultdict[str, stats.OfferedLoad] = defaultdict(stats.OfferedLoad)
+        self._demand = Demand(self._endpoints)
         self._changed: set[Endpoint] = set()
         """Those on which something has happened since the last pass."""
         self._retry_s: dict[Endpoint, float] = {}
@@ -219,9 +219,9 @@ class Scheduler:
             self._tries.leave(request, now_s, hung_up=False)
         self._end(request, Outcome.CANCELLED, None, now_s)
         ahead, limits = self._queues[request].backlog(request.priority), self._settings.queue
-        return Refuse(
-            request, refusals.explain(request, reason, self._endpoints, ahead, limits, self._rng, now_s)
-        )
+        refusal = refusals.explain(request, reason, self._endpoints, ahead, limits, self._rng, now_s)
+        self._demand.refuse(request, refusal.retry_after_s, now_s)
+        return Refuse(request, refusal)
 
     # Events in a request's life
 
@@ -231,8 +231,7 @@ class Scheduler:
         request.place = self._queues[request].place_of(request)
         for endpoint in self._endpoints.serving(request.model):
             endpoint.protected.note_arrival(request.slo, endpoint.kv_cache.allocations, now_s)
-        if not request.is_background:
-            self._offered[request.model].add(request.estimate.engine_s, now_s)
+        self._demand.arrive(request, now_s)
 
     def update_cost(self, request: Request, cost: Cost, now_s: float) -> None:
         """Replace a bound by the exact count. Harmless once the request has finished."""
@@ -340,7 +339,7 @@ class Scheduler:
     def report(self, now_s: float) -> stats.Report:
         for endpoint in self._endpoints:
             endpoint.advance(now_s)
-        return stats.report(self._endpoints, list(self._queues), self._offered, now_s)
+        return stats.report(self._endpoints, list(self._queues), self._demand, now_s)
 
     def check_invariants(self) -> None:
         for part in (*self._queues.by_pool.values(), *self._endpoints):
@@ -384,8 +383,6 @@ class Scheduler:
         for endpoint in [each for each in self._endpoints if not each.is_open]:
             for request in [each for each in endpoint.chunking if each not in endpoint.prefills]:
                 self._requeue(request, now_s)
-        for model in self._offered.keys() - self._endpoints.pools.keys():
-            del self._offered[model]
 
     def _running_on(self, request: Request, now_s: float) -> Endpoint | None:
         if request.endpoint is None:

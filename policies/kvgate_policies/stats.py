@@ -1,13 +1,12 @@
 """The scheduler's state at one moment, for metrics and the status page."""
 
-import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from heapq import nsmallest
 from operator import attrgetter
 
 from kvgate_policies import tuning
+from kvgate_policies.demand import Demand, waiting_for_capacity
 from kvgate_policies.endpoint.info import EndpointId
 from kvgate_policies.endpoint.registry import Endpoints
 from kvgate_policies.endpoint.state import Endpoint
@@ -15,7 +14,6 @@ from kvgate_policies.request import Priority, Request, Wait
 from kvgate_policies.settings import Policy
 
 _LISTED_WAITERS = 20
-_DEMAND_WINDOW_S = 30.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +45,8 @@ class PoolReport:
     """The share of the residents' latest prompt tokens that the prefix cache had."""
     committed_tokens: int = 0
     """Reserved, or kept for residents between their turns."""
+    free_tokens: int = 0
+    """Neither that nor in the forecast. There are none while sessions wait for room."""
     host_tier_tokens: int | None = None
     """As the engine states it, or as it was learned."""
     host_working_set_tokens: int = 0
@@ -78,15 +78,18 @@ class ModelReport:
 
     model: str
     open_pools: int
-    demand_ratio: float
-    """Engine time recently asked of its pools, refused work included, over the engine time that there was.
-
-    While sessions wait, it is no less than all the sessions' contexts over the room that there is for them.
-    """
+    engines: int
+    """The backends that those belong to."""
+    engines_needed: float | None
+    """How many its traffic would take if nothing had to wait. With none to price it by, it is unknown."""
     queued_requests: int
     oldest_wait_s: float
     """Among those that lack capacity, and not just a larger share for their tenant."""
     waiting_sessions: int
+
+    @property
+    def demand_ratio(self) -> float:
+        return (self.engines_needed or 0.0) / (self.engines or 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,75 +97,53 @@ class Report:
     pools: list[PoolReport]
     queue: dict[Priority, ClassReport]
     longest_waiters: list[WaiterReport]
-    demand_ratio: float
-    """The highest of the models'."""
     waiting_sessions: int = 0
     waiting_session_tokens: int = 0
     """What their contexts would add to the working sets."""
     models: Sequence[ModelReport] = ()
 
-
-class OfferedLoad:
-    """The engine time asked for of late."""
-
-    def __init__(self) -> None:
-        self._engine_s = self._at_s = 0.0
-
-    def add(self, engine_s: float, now_s: float) -> None:
-        self._engine_s, self._at_s = self.engines(now_s) * _DEMAND_WINDOW_S + engine_s, now_s
-
-    def engines(self, now_s: float) -> float:
-        """How many it would keep busy."""
-        return self._engine_s * math.exp(min(self._at_s - now_s, 0.0) / _DEMAND_WINDOW_S) / _DEMAND_WINDOW_S
+    @property
+    def demand_ratio(self) -> float:
+        return max((model.demand_ratio for model in self.models), default=0.0)
 
 
-def report(
-    endpoints: Endpoints,
-    queued: list[Request],
-    offered: Mapping[str, OfferedLoad],
-    now_s: float,
-) -> Report:
+def report(endpoints: Endpoints, queued: list[Request], demand: Demand, now_s: float) -> Report:
     oldest = nsmallest(_LISTED_WAITERS, queued, key=attrgetter("arrived_s"))
     by_model: dict[str, list[Request]] = {model: [] for each in endpoints for model in each.config.models}
     for request in queued:
         by_model.setdefault(request.model, []).append(request)
-    # Adapters share their engines, so what is asked of one is felt by the others.
-    demand: defaultdict[Endpoint, float] = defaultdict(float)
-    for model, load in offered.items():
-        for endpoint in (serving := endpoints.serving(model)):
-            demand[endpoint] += load.engines(now_s) / len(serving)
-    models = [
-        _model_report(model, {each: demand[each] for each in endpoints.serving(model)}, waiting, now_s)
-        for model, waiting in sorted(by_model.items())
-    ]
+    needed = demand.engines_needed(by_model, now_s)
     held = [request for request in queued if request.estimate.line.lacks_room]
+    full = {each for model in {request.model for request in held} for each in endpoints.serving(model)}
     return Report(
-        pools=[_pool_report(each, now_s) for each in endpoints],
+        pools=[_pool_report(each, now_s, sessions_wait=each in full) for each in endpoints],
         queue={each: _class_report([r for r in queued if r.priority is each], now_s) for each in Priority},
         longest_waiters=[_waiter_report(request, now_s) for request in oldest],
-        demand_ratio=max((model.demand_ratio for model in models), default=0.0),
         waiting_sessions=len(held),
         waiting_session_tokens=sum(request.estimate.lease_tokens for request in held),
-        models=models,
+        models=[
+            _model_report(model, endpoints.serving(model), needed.get(model), waiting, now_s)
+            for model, waiting in sorted(by_model.items())
+        ],
     )
 
 
 def _model_report(
-    model: str, demand: Mapping[Endpoint, float], queued: list[Request], now_s: float
+    model: str, serving: list[Endpoint], needed: float | None, queued: list[Request], now_s: float
 ) -> ModelReport:
-    foreground = [request for request in queued if not request.is_background]
-    held = [request.estimate.lease_tokens for request in foreground if request.estimate.line.lacks_room]
-    ratio = sum(demand.values()) / (len(demand) or 1)
-    if held and demand:
-        leased = sum(each.cache.prefixes.leased_blocks * each.config.block_tokens for each in demand)
-        room = sum(tuning.LEASE_FILL * each.lease_capacity * each.config.block_tokens for each in demand)
-        ratio = max(ratio, (sum(held) + leased) / room)
-    at_share = {request.tenant.name for request in foreground if request.waited_for is Wait.SHARE}
-    first_s = min((each.arrived_s for each in foreground if each.tenant.name not in at_share), default=now_s)
-    return ModelReport(model, len(demand), ratio, len(queued), now_s - first_s, len(held))
+    first_s = min((each.arrived_s for each in waiting_for_capacity(queued)), default=now_s)
+    return ModelReport(
+        model=model,
+        open_pools=len(serving),
+        engines=len({each.id.backend for each in serving}),
+        engines_needed=needed,
+        queued_requests=len(queued),
+        oldest_wait_s=now_s - first_s,
+        waiting_sessions=sum(each.estimate.line.lacks_room and not each.is_background for each in queued),
+    )
 
 
-def _pool_report(endpoint: Endpoint, now_s: float) -> PoolReport:
+def _pool_report(endpoint: Endpoint, now_s: float, *, sessions_wait: bool) -> PoolReport:
     config, kv_cache, latency = endpoint.config, endpoint.kv_cache, endpoint.latency
     tokens = config.block_tokens
     reserved = endpoint.allocated_blocks() * tokens
@@ -205,6 +186,7 @@ def _pool_report(endpoint: Endpoint, now_s: float) -> PoolReport:
         host_working_set_tokens=kv_cache.prefixes.leased_host_blocks * tokens,
         sessions_off_for=endpoint.cache.audit.stopped("leases", now_s),
         committed_tokens=round(max(reserved, kept)),
+        free_tokens=round(max(min(room, config.tokens - kept), 0)) * (endpoint.is_open and not sessions_wait),
     )
 
 

@@ -89,7 +89,7 @@ async def test_an_overlays_parts_name_each_other(cluster, overlay, tmp_path):
     for rule in (each["spec"] for (kind, _), each in objects.items() if kind == "ScaledObject"):
         pod = pods[rule["scaleTargetRef"]["name"]]["spec"]
         model = (pod.get("initContainers") or pod["containers"])[0]["args"][0]
-        assert f'kvgate_model_demand_ratio{{model="{model}"}}' in rule["triggers"][0]["metadata"]["query"]
+        assert f'kvgate_model_engines_needed{{model="{model}"}}' in rule["triggers"][0]["metadata"]["query"]
 
 
 async def test_vllm_router_finds_a_ready_pod_with_the_rights_that_it_is_given(cluster):

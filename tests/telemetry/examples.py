@@ -41,14 +41,12 @@ REPORT = Report(
     pools=[POOL],
     queue={},
     longest_waiters=[],
-    demand_ratio=0.5,
-    models=[ModelReport("model", 1, 0.5, 0, 0.0, 0)],
+    models=[ModelReport("model", 1, 1, 0.5, 0, 0.0, 0)],
 )
 BACKED_UP = replace(
     REPORT,
     queue={Priority.STANDARD: ClassReport(30, 9_000, 45.0)},
-    demand_ratio=2.0,
-    models=[ModelReport("model", 1, 2.0, 30, 45.0, 0)],
+    models=[ModelReport("model", 1, 1, 2.0, 30, 45.0, 0)],
 )
 
 BACKEND = BackendStatus(

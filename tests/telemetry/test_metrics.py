@@ -2,6 +2,7 @@ import re
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
+from socket import gethostname
 
 import pytest
 
@@ -13,7 +14,8 @@ from kvgate_policies.request import Outcome, Usage, Wait
 from tests.telemetry.examples import BACKED_UP, COMPLETED, DOWN, POOL, POOL_ID, REFUSED, REPORT
 
 DOCS = Path(__file__).parents[2] / "docs" / "metrics.md"
-OF_POOL = {"backend": POOL_ID.backend, "engine": "0"}
+OF_BACKEND = {"backend_host": gethostname(), "backend": POOL_ID.backend}
+OF_POOL = OF_BACKEND | {"engine": "0"}
 
 
 @pytest.mark.parametrize("backends", [[], [DOWN]], ids=["none configured", "none up"])
@@ -30,7 +32,7 @@ def test_gauges_follow_the_scheduler_and_the_backends(observed):
     assert observed.value("kvgate_queued_requests", priority="standard") == 30
     assert observed.value("kvgate_reserved_tokens", **OF_POOL) == 25_000
     assert observed.value("kvgate_engine_preemptions_total", **OF_POOL) == 3
-    assert observed.value("kvgate_gpu_free_bytes", backend=POOL_ID.backend, gpu="GPU-0a1b2c3d") == 4 << 30
+    assert observed.value("kvgate_gpu_free_bytes", **OF_BACKEND, gpu="GPU-0a1b2c3d") == 4 << 30
 
 
 def test_an_unknown_figure_is_absent_and_not_zero(observed):
@@ -105,7 +107,7 @@ def test_the_docs_list_every_metric_with_its_type_and_labels(observed):
         (
             family.name + ("_total" if family.type == "counter" else ""),
             family.type,
-            frozenset(family.samples[0].labels) - {"le"},
+            frozenset(family.samples[0].labels) - {"le", "backend_host"},
         )
         for family in observed.telemetry.registry.collect()
         if family.name.startswith("kvgate_")

@@ -24,7 +24,12 @@ async def status_of(admin, query=""):
         ([BACKEND], REPORT, [COMPLETED] * 9 + [REFUSED], "overloaded"),
         ([BACKEND], REPORT, [LATE], "overloaded"),
         ([BACKEND], BACKED_UP, [], "overloaded"),
-        ([BACKEND], replace(BACKED_UP, models=[replace(BACKED_UP.models[0], demand_ratio=0.9)]), [], "busy"),
+        (
+            [BACKEND],
+            replace(BACKED_UP, models=[replace(BACKED_UP.models[0], engines_needed=0.9)]),
+            [],
+            "busy",
+        ),
         ([BACKEND], REPORT, [FAILED], "failing"),
         ([BACKEND, DOWN], REPORT, [], "degraded"),
         ([DOWN], REPORT, [REFUSED], "down"),

@@ -13,7 +13,7 @@ spec:
     - type: prometheus
       metadata:
         serverAddress: http://prometheus.monitoring.svc:9090
-        query: sum(avg_over_time(kvgate_model_demand_ratio{model="Qwen/Qwen2.5-7B-Instruct"}[2m]))
+        query: avg_over_time(sum(kvgate_model_engines_needed{model="Qwen/Qwen2.5-7B-Instruct"})[2m:15s])
         threshold: "0.8"
         ignoreNullValues: "false"
   advanced:

@@ -1,5 +1,4 @@
-# The active gate's ratio is over all of a model's engines, and the standby's is 0. So the higher is
-# taken, and pods = ready pods * ratio / threshold. The steps are small, as an engine takes minutes to load.
+# Pods = engines needed / threshold. The steps are small, as an engine takes minutes to load.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
@@ -11,10 +10,9 @@ spec:
   maxReplicaCount: 8
   triggers:
     - type: prometheus
-      metricType: Value
       metadata:
         serverAddress: http://prometheus.monitoring.svc:9090
-        query: max(avg_over_time(kvgate_model_demand_ratio{model="Qwen/Qwen2.5-7B-Instruct"}[2m]))
+        query: avg_over_time(sum(kvgate_model_engines_needed{model="Qwen/Qwen2.5-7B-Instruct"})[2m:15s])
         threshold: "0.8"
         ignoreNullValues: "false"
   advanced:
@@ -39,10 +37,9 @@ spec:
   maxReplicaCount: 8
   triggers:
     - type: prometheus
-      metricType: Value
       metadata:
         serverAddress: http://prometheus.monitoring.svc:9090
-        query: max(avg_over_time(kvgate_model_demand_ratio{model="Qwen/Qwen2.5-Coder-7B-Instruct"}[2m]))
+        query: avg_over_time(sum(kvgate_model_engines_needed{model="Qwen/Qwen2.5-Coder-7B-Instruct"})[2m:15s])
         threshold: "0.8"
         ignoreNullValues: "false"
   advanced:

@@ -22,16 +22,16 @@ class Tries:
 
     def leave(self, request: Request, now_s: float, *, hung_up: bool) -> None:
         patience_s = now_s - request.arrived_s if hung_up else request.patience_s
-        self._unserved[_likeness(request)] = _Try(request.first_try_s, patience_s, now_s)
+        self._unserved[likeness(request)] = _Try(request.first_try_s, patience_s, now_s)
 
     def arrive(self, request: Request) -> None:
-        last = self._unserved.pop(_likeness(request), None) if self._unserved else None
+        last = self._unserved.pop(likeness(request), None) if self._unserved else None
         request.first_try_s = request.arrived_s
         if last and request.arrived_s - last.left_s <= 2 * MAX_RETRY_S:
             request.first_try_s, request.patience_s = last.first_s, last.patience_s
 
 
-def _likeness(request: Request) -> object:
+def likeness(request: Request) -> object:
     """Its last hash covers all of the prompt before it. One too short for a hash is known by its size."""
     hashes = request.cost.prompts[-1].block_hashes if request.cost.prompts else ()
     end = hashes[-1] if hashes else request.body_bytes

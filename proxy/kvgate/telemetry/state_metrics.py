@@ -1,11 +1,15 @@
 """Gauges, read from the scheduler and the backends when Prometheus asks, and at no other time."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from socket import gethostname
+from urllib.parse import urlsplit
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from kvgate.backends.control import is_loopback
 from kvgate.backends.status import BackendStatus
 from kvgate.telemetry.log import printable
 from kvgate.telemetry.status import Snapshot, package_version
@@ -25,6 +29,7 @@ _BOOKED = (
     ("forecast_peak_tokens", "forecast_peak_tokens", "The peak that admitted requests are heading for."),
     ("unexplained_tokens", "unexplained_tokens", "Held by requests that are not this gate's."),
     ("admissible_prompt_tokens", "admissible_prompt_tokens", "The largest prompt with room now."),
+    ("free_tokens", "free_tokens", "Neither forecast nor kept for sessions. 0 while sessions wait."),
     ("running_requests", "running_requests", "Requests admitted and not yet ended."),
     ("running_sequences", "running_sequences", "Their sequences."),
     ("prefill_backlog_tokens", "prefill_backlog_tokens", "Prompt tokens admitted and not yet prefilled."),
@@ -46,11 +51,7 @@ _OVERALL = (
     ("waiting_session_tokens", "What their contexts would add to the working sets."),
 )
 _BY_MODEL = (
-    (
-        "demand_ratio",
-        "demand_ratio",
-        "What is asked for, with refused work and waiting sessions, over what there is.",
-    ),
+    ("engines_needed", "engines_needed", "The engines that this gate's traffic would take with no waiting."),
     ("open_pools", "open_pools", "Pools that take the model's requests."),
     ("queued_requests", "queued_requests", "Requests waiting in the gate."),
     ("oldest_wait_seconds", "oldest_wait_s", "The longest wait for capacity, background work aside."),
@@ -115,6 +116,8 @@ def _backends(backends: Sequence[BackendStatus]) -> Iterator[Metric]:
     yield each("backend_restarts_total", "Restarts that the gate has seen.", lambda b: b.restarts)
     yield each("scrape_age_seconds", "Time since the last fresh reading.", lambda b: b.scrape_age_s)
     yield each("scratch_headroom_bytes", "Memory for spikes.", lambda b: b.scratch.headroom_bytes)
+    serving = [((b.name, printable(model)), b.up) for b in backends for model in b.models]
+    yield _metric("model_backend_up", "1 while it can serve the model.", ("backend", "model"), serving)
 
     readings = [((b.name, engine), reading) for b in backends for engine, reading in b.readings.items()]
     for name, field, description in (
@@ -136,9 +139,19 @@ def _backends(backends: Sequence[BackendStatus]) -> Iterator[Metric]:
 
 
 def _metric(name: str, description: str, labels: Sequence[str], series: _Series) -> Metric:
+    if labels and labels[0] == "backend":
+        labels = ("backend_host", *labels)
+        series = (((_host_of(str(values[0])), *values), figure) for values, figure in series)
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"kvgate_{name}", description, labels=labels)
     for values, figure in series:
         if figure is not None:
             family.add_metric([str(value) for value in values], figure)
     return family
+
+
+@lru_cache(maxsize=1024)
+def _host_of(backend: str) -> str:
+    """Every sidecar calls its engine 127.0.0.1. With this, equal labels mean one engine, whoever reports."""
+    host = urlsplit(backend).hostname or ""
+    return gethostname() if is_loopback(host) else host

@@ -11,7 +11,7 @@ from kvgate.backends.status import BackendStatus
 from kvgate.telemetry.history import History
 from kvgate.telemetry.log import printable
 from kvgate_policies.settings import Settings
-from kvgate_policies.stats import PoolReport, Report, WaiterReport
+from kvgate_policies.stats import ModelReport, PoolReport, Report, WaiterReport
 
 FORMAT_VERSION = 1
 _RECENT_SAMPLES = 10
@@ -88,7 +88,7 @@ def describe(snapshot: Snapshot, history: History) -> dict[str, Any]:
         "demand_ratio": report.demand_ratio,
         "waiting_sessions": report.waiting_sessions,
         "waiting_session_tokens": report.waiting_session_tokens,
-        "models": [asdict(each) | {"model": printable(each.model)} for each in report.models],
+        "models": [_model(model) for model in report.models],
         "last_reload_successful": snapshot.has_reloaded,
         "recent": recent,
         "backends": [_backend(backend, report.pools) for backend in snapshot.backends],
@@ -116,6 +116,10 @@ def _condition(snapshot: Snapshot, recent: _Recent) -> Condition:
     if not all(backend.up for backend in snapshot.backends):
         return Condition.DEGRADED
     return Condition.BUSY if any(waiting.requests for waiting in queue) else Condition.HEALTHY
+
+
+def _model(model: ModelReport) -> dict[str, Any]:
+    return asdict(model) | {"model": printable(model.model), "demand_ratio": model.demand_ratio}
 
 
 def _backend(backend: BackendStatus, pools: Sequence[PoolReport]) -> dict[str, Any]:
