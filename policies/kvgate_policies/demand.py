@@ -164,7 +164,7 @@ def _add_needs(
 def waiting_for_capacity(queued: Collection[Request]) -> list[Request]:
     """Those whose wait somebody minds, and which lack more than a larger share for their tenant."""
     foreground = [request for request in queued if not request.is_background]
-    at_share = {request.tenant.name for request in foreground if request.waited_for is Wait.SHARE}
+    at_share = {request.tenant.name for request in foreground if request.waits_for is Wait.SHARE}
     return [request for request in foreground if request.tenant.name not in at_share]
 
 

@@ -1,6 +1,7 @@
 """A request as the scheduler knows it: what it asks for, and how far it has got."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, StrEnum, auto
 from itertools import count
@@ -68,7 +69,7 @@ class Tenant(NamedTuple):
 
 
 class Wait(StrEnum):
-    """What last kept a request in the queue. docs/policy.md explains each."""
+    """What keeps a request from its engine. docs/policy.md explains each."""
 
     NONE = "none"
     TURN = "turn"
@@ -81,6 +82,44 @@ class Wait(StrEnum):
     SHARE = "share"
     BACKEND = "backend"
     SESSION = "session"
+    SLICES = "slices"
+    RETRY = "retry"
+
+
+@dataclass(slots=True)
+class Waits:
+    """The seconds waited for each reason, by a request or by the first place in a line."""
+
+    ended_s: Mapping[Wait, float] = field(default_factory=dict)
+    """Leaves out the wait that goes on. It is replaced and never changed, so it may be shared."""
+    reason: Wait = Wait.NONE
+    since_s: float = 0.0
+    behind: "tuple[Waits, Mapping[Wait, float]] | None" = None
+    """A line's, and what that had come to at `since_s`. While it is set, it stands in for `reason`."""
+
+    def until(self, now_s: float) -> Mapping[Wait, float]:
+        if self.behind:
+            line, before = self.behind
+            added = [(wait, s - before.get(wait, 0.0)) for wait, s in line.until(now_s).items()]
+        elif self.reason is not Wait.NONE:
+            added = [(self.reason, now_s - self.since_s)]
+        else:
+            return self.ended_s
+        return {**self.ended_s, **{wait: self.ended_s.get(wait, 0.0) + s for wait, s in added if s > 0}}
+
+    def begin(self, reason: Wait, now_s: float) -> None:
+        self.ended_s, self.reason, self.since_s, self.behind = self.until(now_s), reason, now_s, None
+
+    def follow(self, line: "Waits", now_s: float) -> None:
+        self.ended_s, self.since_s, self.behind = self.until(now_s), now_s, (line, line.until(now_s))
+
+
+class Names(NamedTuple):
+    """By which an operator looks for a request. They are those of the log."""
+
+    request_id: str = ""
+    key_id: str | None = None
+    session_id: str | None = None
 
 
 class Outcome(StrEnum):
@@ -192,6 +231,7 @@ class Request:
     """Its prompt holds tool calls and their results, so it is an agent's, and no first turn."""
     committed: bool = False
     """A later part of a request that has begun, which no deadline or full queue may refuse."""
+    names: Names = field(default_factory=Names)
     events: int = 0
     """Stream events relayed since the first token. The sender adds to it, as a call for each is too dear."""
 
@@ -200,7 +240,7 @@ class Request:
     slo: Slo = field(default_factory=Slo)
     output_lengths: OutputLengths = field(init=False)
     estimate: Estimate = field(default_factory=Estimate)
-    waited_for: Wait = Wait.NONE
+    waits: Waits = field(default_factory=Waits)
     allocations: dict[EndpointId, Allocation] = field(default_factory=dict)
     """What it would take on each endpoint that it was tried on."""
     session: "Session | None" = None
@@ -249,10 +289,9 @@ class Request:
         """It is meant to wait for spare capacity, so its waiting is no sign of an overload."""
         return self.priority is Priority.BATCH and self.slo.ttft_s is None
 
-    def wait_for(self, wait: Wait) -> None:
-        """A wait for its session is by far the longest, so no later reason replaces it."""
-        if self.waited_for is not Wait.SESSION:
-            self.waited_for = wait
+    @property
+    def waits_for(self) -> Wait:
+        return (self.waits.behind[0] if self.waits.behind else self.waits).reason
 
     def become(self, status: RequestStatus) -> None:
         assert status in TRANSITIONS[self.status], f"{self.status} cannot become {status}"

@@ -8,7 +8,7 @@ Only a pass admits, so check and allocation are one synchronous step.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import chain, islice
 from random import Random
 
@@ -83,11 +83,11 @@ class Scheduler:
                 for _ in range(_MOVES_PER_PASS // tuning.LOOKAHEAD_REQUESTS)
             ):
                 self._wake_by(now_s)
-        self._queues.note_still_held()
         decisions += self._send_next_chunks(now_s)
         decisions += self._refuse_expired(queues, now_s)
         while greatest := first_to_shed(queues, self._settings.queue):
             decisions.append(self._refuse(greatest, Reason.QUEUE_FULL, now_s))
+        self._queues.end_pass(now_s)
         self._wake_by(
             min([*self._retry_s.values(), *(queue.next_expiry_s for queue in queues)], default=math.inf)
         )
@@ -112,7 +112,7 @@ class Scheduler:
                 case Wait.SESSION:
                     self._requeue(request, now_s, lacks_room=True)
                 case Wait() as wait:
-                    request.wait_for(wait)
+                    self._queues.hold(request, wait, now_s)
                     continue
                 case Reason() as reason:
                     decisions.append(self._refuse(request, reason, now_s))
@@ -153,14 +153,16 @@ class Scheduler:
     def _send(self, candidate: Candidate) -> Decision:
         """Its next chunk, or the request itself."""
         request, endpoint, now_s = candidate.request, candidate.endpoint, candidate.now_s
-        if end_token := pacing.next_chunk_end(candidate):
+        end_token = pacing.next_chunk_end(candidate)
+        request.waits.begin(Wait.SLICES if end_token else Wait.NONE, now_s)
+        if end_token:
             endpoint.send_chunk(request, end_token, now_s)
             return SendChunk(request, endpoint.id, end_token)
         endpoint.send(request, now_s)
         return Start(request, endpoint.id)
 
     def _start_regardless(self, candidate: Candidate, would: Reason | Wait | None) -> Start:
-        candidate.request.waited_for = Wait.NONE
+        candidate.request.waits.begin(Wait.NONE, candidate.now_s)
         self._admit(candidate)
         candidate.endpoint.send(candidate.request, candidate.now_s)
         return Start(candidate.request, candidate.endpoint.id, would)
@@ -250,6 +252,7 @@ class Scheduler:
         """The reply to a `SendChunk` has come, with its cache hit if the engine told."""
         if request.status is ADMITTED and (endpoint := self._running_on(request, now_s)):
             endpoint.end_chunk(request, now_s, ok=ok, cached_tokens=cached_tokens)
+            request.waits.begin(Wait.PREFILL, now_s)
             if not endpoint.is_open:
                 self._requeue(request, now_s)
 
@@ -261,6 +264,7 @@ class Scheduler:
     def not_sent(self, request: Request, now_s: float) -> None:
         """A started request never reached its engine, so it may wait again."""
         if request.endpoint is not None:
+            request.waits.reason = Wait.RETRY  # ever since it was started
             self._requeue(request, now_s)
 
     def finish(self, request: Request, outcome: Outcome, now_s: float, usage: Usage | None = None) -> None:
@@ -336,10 +340,10 @@ class Scheduler:
         """The runs of its prompts to submit as separate requests; one run if it needs no split."""
         return partition(request.cost, self._queues.lengths_of(request), self._endpoints.open_for(request))
 
-    def report(self, now_s: float) -> stats.Report:
+    def report(self, now_s: float, sought: Collection[str] = ()) -> stats.Report:
         for endpoint in self._endpoints:
             endpoint.advance(now_s)
-        return stats.report(self._endpoints, list(self._queues), self._demand, now_s)
+        return stats.report(self._endpoints, list(self._queues), self._demand, now_s, sought)
 
     def check_invariants(self) -> None:
         for part in (*self._queues.by_pool.values(), *self._endpoints):
@@ -367,6 +371,7 @@ class Scheduler:
         answered_by = self._running_on(request, now_s) if outcome is Outcome.COMPLETED else None
         self._withdraw(request, outcome, usage, now_s)
         request.become(FINISHED)
+        request.waits.begin(Wait.NONE, now_s)
         if request.session:
             tokens = request.cost.prompt_tokens
             refill_s = answered_by.refill_s(tokens, answered_by.cache.blocks) if answered_by else None

@@ -1,6 +1,6 @@
 """The scheduler's state at one moment, for metrics and the status page."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from heapq import nsmallest
 from operator import attrgetter
@@ -10,7 +10,7 @@ from kvgate_policies.demand import Demand, waiting_for_capacity
 from kvgate_policies.endpoint.info import EndpointId
 from kvgate_policies.endpoint.registry import Endpoints
 from kvgate_policies.endpoint.state import Endpoint
-from kvgate_policies.request import Priority, Request, Wait
+from kvgate_policies.request import Names, Priority, Request, Wait
 from kvgate_policies.settings import Policy
 
 _LISTED_WAITERS = 20
@@ -70,6 +70,8 @@ class WaiterReport:
     prompt_tokens: int
     waited_s: float
     waits_for: Wait
+    waits_s: Mapping[Wait, float]
+    names: Names
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,8 +109,13 @@ class Report:
         return max((model.demand_ratio for model in self.models), default=0.0)
 
 
-def report(endpoints: Endpoints, queued: list[Request], demand: Demand, now_s: float) -> Report:
-    oldest = nsmallest(_LISTED_WAITERS, queued, key=attrgetter("arrived_s"))
+def report(
+    endpoints: Endpoints, queued: list[Request], demand: Demand, now_s: float, sought: Collection[str] = ()
+) -> Report:
+    """If any names are `sought`, only the waiters that have one of them are listed."""
+    unsent = queued + [request for each in endpoints for request in each.chunking]
+    listed = [each for each in unsent if any(name in each.names for name in sought)] if sought else unsent
+    oldest = nsmallest(_LISTED_WAITERS, listed, key=attrgetter("arrived_s"))
     by_model: dict[str, list[Request]] = {model: [] for each in endpoints for model in each.config.models}
     for request in queued:
         by_model.setdefault(request.model, []).append(request)
@@ -197,4 +204,5 @@ def _class_report(requests: list[Request], now_s: float) -> ClassReport:
 
 def _waiter_report(request: Request, now_s: float) -> WaiterReport:
     tenant, tokens, waited_s = request.tenant.name, request.cost.prompt_tokens, now_s - request.arrived_s
-    return WaiterReport(request.model, tenant, request.priority, tokens, waited_s, request.waited_for)
+    waits = request.waits_for, request.waits.until(now_s)
+    return WaiterReport(request.model, tenant, request.priority, tokens, waited_s, *waits, request.names)

@@ -123,7 +123,7 @@ async def test_the_turns_of_sessions_that_were_paused(start_gate, url):
     """Four histories outgrow the pool that the gate is told of, so they take it in turns."""
     gate = await start_gate(url, engine={"pool_tokens": 1024})
     turns = await keep_diaries(gate, ANIMALS[:4], 12, pause_s=0)
-    paused = [record for record in gate.records if record.waited_for is Wait.SESSION]
+    paused = [record for record in gate.records if Wait.SESSION in record.waits_s]
     body, answer = turns[max(paused, key=lambda record: record.wait_s).request_id]
     assert cached_tokens(answer) > 0
     assert said(answer) == said(await send(url, CHAT, uncached(body)))

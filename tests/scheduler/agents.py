@@ -37,7 +37,7 @@ class Client:
 
     @property
     def is_held(self):
-        return self.turn.is_queued and self.turn.waited_for is Wait.SESSION
+        return self.turn.is_queued and self.turn.waits_for is Wait.SESSION
 
 
 def work(rig, clients, seconds, new_tokens=0):

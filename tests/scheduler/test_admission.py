@@ -12,7 +12,7 @@ from tests.scheduler.rig import A, B, Rig, new_request, pool, prompt
 def test_a_request_waits_for_memory_and_starts_when_it_is_freed():
     rig = Rig()
     holder, waiter = rig.submit(4000), rig.submit(4000)
-    assert (waiter in rig.started, waiter.waited_for) == (False, Wait.MEMORY)
+    assert (waiter in rig.started, waiter.waits_for) == (False, Wait.MEMORY)
     rig.finish(holder)
     assert waiter in rig.started
 
@@ -39,7 +39,7 @@ def test_a_big_request_that_has_waited_has_room_made_but_what_will_be_gone_by_th
     big = rig.submit(6000, 10)
     rig.wait(60)
     lasting, brief = rig.submit(200, 1500), rig.submit(200, 20)
-    assert (lasting.waited_for, lasting in rig.started, brief in rig.started) == (Wait.DRAIN, False, True)
+    assert (lasting.waits_for, lasting in rig.started, brief in rig.started) == (Wait.DRAIN, False, True)
     assert big not in rig.started
 
 
@@ -60,7 +60,7 @@ def test_a_big_request_for_a_model_that_is_down_does_not_take_the_turn_of_anothe
         rig.submit(6000, 10, model=model)
     rig.scheduler.close_endpoint(B, 0)
     rig.wait(60)
-    assert rig.submit(200, 1500).waited_for is Wait.DRAIN
+    assert rig.submit(200, 1500).waits_for is Wait.DRAIN
 
 
 def test_classes_go_in_order():
@@ -103,7 +103,7 @@ def test_tenants_share_by_weighted_tokens_and_not_by_requests():
 def test_a_tenant_is_held_to_its_share_of_the_pool():
     rig, capped = Rig(), Tenant("capped", pool_share=0.5)
     rig.submit(2000, tenant=capped)
-    assert rig.submit(2000, tenant=capped).waited_for is Wait.SHARE
+    assert rig.submit(2000, tenant=capped).waits_for is Wait.SHARE
     assert rig.submit(2000) in rig.started
 
 
@@ -130,7 +130,7 @@ def test_a_limit_on_sequences_is_inferred_and_dropped_when_proved_wrong():
         rig.submit(10, 100)
     for scrape in range(3):
         rig.read(0.04, 4, 2, generated_tokens=100 * scrape)
-    assert (rig.stats.sequence_limit, rig.submit(10, 100).waited_for) == (4, Wait.SLOTS)
+    assert (rig.stats.sequence_limit, rig.submit(10, 100).waits_for) == (4, Wait.SLOTS)
     rig.read(0.06, 6, 0, generated_tokens=400)
     assert (rig.stats.sequence_limit, len(rig.started)) == (None, 7)
 

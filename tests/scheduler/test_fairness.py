@@ -106,7 +106,7 @@ def test_a_lease_whose_turn_waits_on_its_tenants_share_does_not_stall_the_others
     stuck = Client(rig, tenant=Tenant("other", pool_share=0.17))
     work(rig, [*clients, stuck], 5)
     rig.submit(500, 100, tenant=stuck.facts["tenant"])
-    assert stuck.send().waited_for is Wait.SHARE
+    assert stuck.send().waits_for is Wait.SHARE
     (late := Client(rig, tenant=ONE)).send()
     work(rig, clients, 100)
     assert late.turn in rig.started

@@ -1,5 +1,6 @@
 import pytest
 
+from kvgate_policies.request import Wait
 from kvgate_policies.settings import Slo
 from tests.scheduler.rig import A, B, Rig, pool
 
@@ -22,6 +23,15 @@ def test_a_long_prompt_goes_in_chunks_that_suit_the_service_levels(slo, least_s,
     rig.submit(40_000, cost={"sliceable": True})
     assert rig.warms
     assert least_s < rig.warms[0].end_token / 10_000 < most_s
+
+
+def test_the_time_of_a_slice_is_told_from_the_time_between_slices():
+    rig = streaming()
+    long = rig.submit(40_000, cost={"sliceable": True})
+    rig.now_s += 0.5
+    rig.scheduler.chunk_ended(long, rig.now_s, ok=True)
+    rig.wait(0.25)
+    assert long.waits.until(rig.now_s) == pytest.approx({Wait.SLICES: 0.5, Wait.PREFILL: 0.25})
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,8 @@ class World:
             self.verdicts[request] += not isinstance(decision, SendChunk)
             assert self.verdicts[request] <= 1
             self.live[request] = decision
+            waited_s = sum(request.waits.until(self.now_s).values())
+            assert waited_s == pytest.approx(self.now_s - request.arrived_s), "a wait has no reason"
             if isinstance(decision, Refuse):
                 del self.live[request]
         assert (

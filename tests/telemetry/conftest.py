@@ -18,7 +18,7 @@ class Observed:
     def __init__(self, log_path):
         self.report, self.backends, self.log_path = REPORT, [BACKEND], log_path
         self.telemetry = Telemetry(
-            Settings(slo=SLO), LogSettings(file=str(log_path)), lambda: self.report, self
+            Settings(slo=SLO), LogSettings(file=str(log_path)), lambda sought: self.report, self
         )
 
     def status(self):

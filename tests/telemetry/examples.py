@@ -7,7 +7,7 @@ from kvgate.gpu.memory import GpuMemory
 from kvgate.telemetry.record import RequestRecord
 from kvgate_policies.cost import Cost, Prompt
 from kvgate_policies.endpoint.info import EndpointId, EndpointMetrics
-from kvgate_policies.request import Outcome, Priority, Usage
+from kvgate_policies.request import Outcome, Priority, Usage, Wait
 from kvgate_policies.settings import Slo
 from kvgate_policies.stats import ClassReport, ModelReport, PoolReport, Report
 
@@ -86,7 +86,7 @@ COMPLETED = RequestRecord(
     pool=POOL_ID,
     status=200,
     outcome=Outcome.COMPLETED,
-    wait_s=0.25,
+    waits_s={Wait.MEMORY: 0.2, Wait.PREFILL: 0.05},
     first_token_s=0.5,
     duration_s=5.5,
     stall_s=0.2,

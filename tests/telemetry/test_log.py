@@ -12,7 +12,6 @@ from kvgate.telemetry.log import LineFormat, LogLine, SummaryLine
 from kvgate.telemetry.settings import LogSettings
 from kvgate.telemetry.sink import LogSink
 from kvgate_policies.cost import Cost, Prompt
-from kvgate_policies.request import Wait
 from kvgate_policies.settings import Settings
 from tests.support.gate import eventually
 from tests.telemetry.examples import COMPLETED, REFUSED
@@ -27,7 +26,7 @@ def priced(span_hashes, hash_block_tokens=64):
 
 
 def test_a_line_gives_the_price_the_wait_and_the_reason(observed):
-    observed.finish(waited_for=Wait.MEMORY, traceparent=f"00-{'ab' * 16}-{'cd' * 8}-01")
+    observed.finish(traceparent=f"00-{'ab' * 16}-{'cd' * 8}-01")
     observed.finish(REFUSED)
     served, refused = observed.log_lines()
     assert datetime.fromisoformat(served.pop("time")).timestamp() == pytest.approx(
@@ -49,6 +48,7 @@ def test_a_line_gives_the_price_the_wait_and_the_reason(observed):
         "duration_s": 5.5,
         "estimated": ["cached_tokens"],
         "status": 200,
+        "waits_s": {"memory": 0.2, "prefill": 0.05},
         "waited_for": "memory",
         "backend": "http://127.0.0.1:8000",
         "first_token_s": 0.5,

@@ -41,10 +41,11 @@ def test_an_unknown_figure_is_absent_and_not_zero(observed):
 
 
 def test_a_completed_request_is_counted(observed):
-    observed.finish(waited_for=Wait.MEMORY, slices=4, parts=3, would=Reason.DEADLINE)
+    observed.finish(slices=4, parts=3, would=Reason.DEADLINE)
     assert observed.value("kvgate_requests_total", outcome="completed") == 1
     assert observed.value("kvgate_slo_requests_total", priority="standard", result="met") == 1
     assert observed.value("kvgate_waits_total", reason="memory") == 1
+    assert observed.value("kvgate_wait_seconds_total", reason="prefill") == 0.05
     assert observed.value("kvgate_waived_total", reason="deadline_unreachable") == 1
     assert observed.value("kvgate_slices_total") == 4
     assert observed.value("kvgate_split_parts_total") == 3

@@ -91,7 +91,7 @@ def once_admitted(estimate: Estimate, now_s: float) -> Estimate:
 
 def timeout_at_s(request: Request, limits: QueueLimits) -> float:
     """When it has waited as long as any request may, or as its client will."""
-    is_unlimited = request.is_background and request.waited_for is Wait.SESSION
+    is_unlimited = request.is_background and Wait.SESSION in (request.waits_for, *request.waits.ended_s)
     limit_s = math.inf if is_unlimited else request.arrived_s + limits.max_wait_s
     if request.client_timeout_s is None or request.committed or request.is_promised:
         return limit_s

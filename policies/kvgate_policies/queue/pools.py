@@ -26,7 +26,10 @@ class Queues:
         self.sessions = SessionTable()
         self._endpoints = endpoints
         self._output_lengths = OutputLengthPredictor()
-        self._newly_held: list[Request] = []
+        self._held: dict[Request, None] = {}
+        """By this pass."""
+        self._unseen: dict[Request, None] = {}
+        """Those that have joined, or were held by the last pass, and that this one has not held."""
 
     def __iter__(self) -> Iterator[Request]:
         return chain(*self.by_pool.values())
@@ -43,18 +46,13 @@ class Queues:
         request.session_endpoint = request.session.leased_on if request.session else None
         queue, endpoints = self[request], self._endpoints.open_for(request)
         request.estimate = order.estimate(request, endpoints, queue, settings.queue, now_s, lacks_room)
-        if not endpoints:
-            request.wait_for(Wait.BACKEND)
-        elif request.estimate.line.lacks_room:
-            self._newly_held.append(request)
-        elif queue.has_backlog and request.waited_for is Wait.NONE:
-            request.wait_for(Wait.TURN)
         if self._is_futile(request, endpoints, settings):
             request.estimate = request.estimate._replace(expires_s=now_s)
         if len(endpoints) == 1 < len(self._endpoints.serving(request.model)):
             request.estimate = request.estimate._replace(pinned_to=endpoints[0].id)
         request.become(WAITING)
         queue.add(request)
+        self._unseen[request] = None
 
     def remove(self, request: Request) -> None:
         self[request].remove(request)
@@ -65,11 +63,16 @@ class Queues:
         endpoint.cache.leases.end(sessions)
         self.stale |= {each.turn: None for each in sessions if each.turn and each.turn.is_queued}
 
-    def note_still_held(self) -> None:
-        """Most turns are given room in their first pass, and so have not waited for it."""
-        while self._newly_held:
-            if (request := self._newly_held.pop()).estimate.line.lacks_room:
-                request.wait_for(Wait.SESSION)
+    def hold(self, request: Request, wait: Wait, now_s: float) -> None:
+        self[request].hold(request, wait, now_s)
+        self._held[request] = self._unseen.pop(request, None)
+
+    def end_pass(self, now_s: float) -> None:
+        """Only now does a wait begin, so one that is admitted in its first pass has had none."""
+        for request in self._unseen:
+            if request.is_queued:
+                self[request].leave_in_line(request, now_s)
+        self._unseen, self._held = self._held, {}
 
     def make_stale(self) -> None:
         self.stale = dict.fromkeys(self)

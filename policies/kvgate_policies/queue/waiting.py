@@ -19,7 +19,7 @@ from sortedcontainers import SortedKeyList, SortedList
 from kvgate_policies import tuning
 from kvgate_policies.endpoint.info import EndpointId
 from kvgate_policies.queue.accounts import AccountId, Accounts, account_id
-from kvgate_policies.request import Line, Place, Priority, Request, Wait
+from kvgate_policies.request import Line, Place, Priority, Request, Wait, Waits
 from kvgate_policies.settings import QueueLimits
 
 
@@ -53,6 +53,7 @@ _Lane: TypeAlias = tuple[_Front, AccountId]
 _Position: TypeAlias = tuple[Priority, int, float, str]
 _Sorted: TypeAlias = "SortedKeyList[Request, tuple[float, int]]"
 _by_rank = attrgetter("estimate.rank", "serial")
+_LACKS = {Line.ROOM: Wait.SESSION, Line.DOOR: Wait.SESSION, Line.BACKEND: Wait.BACKEND}
 
 
 def _lane_of(request: Request) -> _Lane:
@@ -75,6 +76,7 @@ class Queue:
         self._backlogs: dict[AccountId, Backlog] = {}
         self._by_opening: dict[tuple[str, int], Request] = {}
         self._due_s: dict[_Lane, float] = {}
+        self._waits: defaultdict[_Lane, Waits] = defaultdict(Waits)
         self._admitted = 0
         self._last_admitted_s = dict.fromkeys(Priority, -math.inf)
         self._last_aged_s = -math.inf
@@ -214,6 +216,20 @@ class Queue:
         self.remove(request)
         self.charge(request, request.estimate.engine_s)
 
+    def hold(self, request: Request, wait: Wait, now_s: float) -> None:
+        """A pass has found what it lacks."""
+        request.waits.begin(wait, now_s)
+        if self.is_first(request):
+            self._waits[_lane_of(request)].begin(wait, now_s)
+
+    def leave_in_line(self, request: Request, now_s: float) -> None:
+        """Until a pass looks at it, it waits for whatever the first in its lane does."""
+        waits, estimate = self._waits[_lane_of(request)], request.estimate
+        # A pinned lane is skipped while its endpoint is unchanged, so what was last found still holds.
+        if waits.reason is Wait.NONE or (self.is_first(request) and not estimate.pinned_to):
+            waits.begin(_LACKS.get(estimate.line, Wait.TURN), now_s)
+        request.waits.follow(waits, now_s)
+
     def charge(self, request: Request, engine_s: float) -> None:
         self._accounts.charge(request, engine_s)
         for lane in [(front, account_id(request)) for front in self._orders]:
@@ -231,7 +247,8 @@ class Queue:
 
     def _aged(self, now_s: float) -> Request | None:
         """The oldest big request, once it has waited. One follows another only after the same wait."""
-        if (oldest := next((each for each in self._big if each.waited_for is not Wait.SHARE), None)) is None:
+        oldest = next((each for each in self._big if each.waits.reason is not Wait.SHARE), None)
+        if oldest is None:
             return None
         waited_s = now_s - max(oldest.first_try_s, self._last_aged_s)
         return oldest if waited_s >= tuning.AGING_COSTS * oldest.estimate.engine_s else None
@@ -274,6 +291,7 @@ class Queue:
             self._orders[front].add(position)
         else:
             del self.lanes[lane]
+            self._waits.pop(lane, None)
             if not self._orders[front]:
                 del self._orders[front]
 

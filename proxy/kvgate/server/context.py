@@ -19,13 +19,13 @@ from kvgate.routes.table import Route
 from kvgate.server.keys import Account
 from kvgate.server.parts import MergedRelay
 from kvgate.server.submission import Submission
-from kvgate.telemetry.record import RequestRecord
+from kvgate.telemetry.record import RequestRecord, public_id
 from kvgate.tokenize.cost_model import Model
 from kvgate.transport.headers import for_engine
 from kvgate.transport.progress import Progress
 from kvgate.transport.relay import Relay
 from kvgate_policies.cost import Cost, Prompt
-from kvgate_policies.request import Request, Usage
+from kvgate_policies.request import Names, Request, Usage, Wait, Waits
 
 _MAX_REQUEST_ID_CHARS = 200
 _FINGERPRINT_BYTES = 1 << 20
@@ -94,9 +94,9 @@ class RequestContext:
         return len(self.body), hash(self.body[:_FINGERPRINT_BYTES]), hash(self.body[-_FINGERPRINT_BYTES:])
 
     @property
-    def session_ids(self) -> tuple[int, ...]:
+    def session_ids(self) -> list[str]:
         ids = *map(self.http.headers.get, SESSION_HEADERS), *self.parsed.session_ids
-        return tuple(dict.fromkeys(map(hash, filter(None, ids))))
+        return list(dict.fromkeys(filter(None, ids)))
 
     def effective_cost(self, cost: Cost) -> Cost:
         """What the scheduler is asked for: next to nothing, if the engine is sure to reject the request."""
@@ -106,6 +106,8 @@ class RequestContext:
 
     def scheduler_request(self, cost: Cost, body: bytes, *, committed: bool = False) -> Request:
         """For the scheduler. `body` is the whole request's, or that of one of its parts."""
+        record, session_ids = self.record, self.session_ids
+        record.session_id = public_id(session_ids[0]) if session_ids else None
         return Request(
             self.model.name,
             self.route.name,
@@ -113,13 +115,15 @@ class RequestContext:
             monotonic() if committed else self.arrived_s,
             streamed=self.parsed.streamed,
             tenant=self.account.tenant,
-            priority=self.record.priority,
+            priority=record.priority,
             body_bytes=len(body),
             client_timeout_s=self.client_timeout_s,
             backend=self.pinned_to,
-            session_ids=self.session_ids,
+            session_ids=tuple(map(hash, session_ids)),
             has_tool_results=self.parsed.has_tool_results,
             committed=committed,
+            names=Names(record.request_id, record.key_id, record.session_id),
+            waits=Waits({} if committed else record.waits_s),  # It has some if it is submitted afresh.
         )
 
     def zero_body_priority(self) -> None:
@@ -165,7 +169,8 @@ class RequestContext:
             prompt = "prompt_tokens" if cost.exact else "prompt_tokens_estimate"
             headers["x-kvgate-price"] = f"{prompt}={cost.prompt_tokens}{limit}, sequences={cost.sequences}"
             headers["x-kvgate-wait-ms"] = str(round(record.wait_s * 1000))
-            headers["x-kvgate-reason"] = record.refusal_code or record.waited_for.value
+            reason = Wait.PREFILL if record.waited_for is Wait.SLICES else record.waited_for
+            headers["x-kvgate-reason"] = record.refusal_code or reason.value
         if record.would is not None:
             headers["x-kvgate-would"] = record.would.value
         return headers
@@ -176,10 +181,8 @@ class RequestContext:
 
     def note_wait(self, submission: Submission) -> None:
         """Bring the record up to date with a wait, which may go on."""
-        if (since_s := submission.waiting_since_s) is not None and not submission.request.committed:
-            submission.waiting_since_s = monotonic()
-            self.record.wait_s += submission.waiting_since_s - since_s
-            self.record.waited_for = submission.request.waited_for
+        if not submission.request.committed:
+            self.record.waits_s = submission.request.waits.until(monotonic())
 
     def note_stream(self, progress: Progress) -> None:
         record = self.record
@@ -197,6 +200,7 @@ class RequestContext:
     def note_ended(self, submission: Submission) -> None:
         """What it used, or one of its parts did, and what the scheduler knew of it."""
         record, request = self.record, submission.request
+        self.note_wait(submission)
         record.slo, record.is_background = request.slo, request.is_background
         record.session_serial = request.session_serial
         record.is_resident = request.session_endpoint is not None

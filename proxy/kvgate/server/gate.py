@@ -64,7 +64,10 @@ class Gate:
         self.fleet = Fleet(self.scheduler, changed=self._on_fleet_change, hung=self._on_hang)
         try:
             self.telemetry = Telemetry(
-                config.admission, config.log, lambda: self.scheduler.report(monotonic()), self.fleet
+                config.admission,
+                config.log,
+                lambda sought: self.scheduler.report(monotonic(), sought),
+                self.fleet,
             )
         except OSError as error:
             raise _bad_log_file(error) from None

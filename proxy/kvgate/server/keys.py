@@ -21,6 +21,7 @@ from kvgate.config.server import TenantSettings
 from kvgate.protocol.errors import GateError
 from kvgate.protocol.text import escaped
 from kvgate.server.refusals import no_backend
+from kvgate.telemetry.record import public_id
 from kvgate_policies.request import Priority, Tenant
 
 _SECRET = os.urandom(32)
@@ -62,7 +63,7 @@ class Accounts:
                 settings.tenant(name), None if settings.models is None else frozenset(settings.models)
             )
             for key in _read_keys(f"tenants.{name}", settings, environ):
-                owner = self._by_key.setdefault(_digest(key), account._replace(key_id=key_id(key)))
+                owner = self._by_key.setdefault(_digest(key), account._replace(key_id=public_id(key)))
                 if owner.tenant is not account.tenant:
                     raise ConfigError(f"tenants.{name}", f"has a key that {owner.tenant.name} has too")
 
@@ -72,7 +73,7 @@ class Accounts:
         if not self.holds_keys:
             name = headers.get("x-tenant", "")[:_MAX_TENANT_CHARS] or "default"
             account = self._by_name.get(name) or Account(Tenant(escaped(name)))
-            return account._replace(key_id=key_id(bearer)) if bearer else account
+            return account._replace(key_id=public_id(bearer)) if bearer else account
         for key in (bearer, headers.get("x-api-key", "")):
             if owner := self._by_key.get(_digest(key)):
                 return owner
@@ -173,11 +174,6 @@ def _read_key_file(place: str, path: Path) -> list[str]:
     if any(len(key.split()) > 1 for key in keys):
         raise ConfigError(place, "must hold one key on each line, and nothing beside it")
     return keys
-
-
-def key_id(key: str) -> str:
-    """Names a key in the log. Whoever has the key can work it out, with `sha256sum`."""
-    return hashlib.sha256(key.encode("utf-8", "surrogatepass")).hexdigest()[:12]
 
 
 def _digest(key: str) -> bytes:

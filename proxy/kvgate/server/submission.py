@@ -35,7 +35,6 @@ class Submission:
         "outcome",
         "request",
         "usage",
-        "waiting_since_s",
         "was_admitted",
     )
 
@@ -54,7 +53,6 @@ class Submission:
         self.usage: Usage | None = None
         self.was_admitted = False
         self.is_started = False
-        self.waiting_since_s: float | None = None
         self.chunked_tokens = 0
         """What its own chunks have put in the prefix cache."""
         self._driver = driver

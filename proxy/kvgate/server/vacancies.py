@@ -6,7 +6,7 @@ from random import uniform
 from time import monotonic
 
 from kvgate.backends.backend import Backend
-from kvgate_policies.request import Request
+from kvgate_policies.request import Request, Wait
 
 _FIRST_PAUSE_S = 1.0
 
@@ -22,6 +22,7 @@ class Vacancies:
 
         The gate does not see every ending, so it also tries again after a pause that doubles.
         """
+        request.waits.reason = Wait.RETRY  # even if it is never tried again
         pause_s = _FIRST_PAUSE_S * 2**request.attempts * uniform(0.5, 1)
         self._waiting[vacancy := asyncio.Event()] = backend
         try:

@@ -1,7 +1,6 @@
 """What a request does between its submission and its start: a dry run, a wait, and its slices."""
 
 from functools import partial
-from time import monotonic
 
 from kvgate.backends.fleet import Fleet
 from kvgate.protocol.errors import GateError
@@ -42,7 +41,6 @@ class WaitingRoom:
     async def wait(self, context: RequestContext, submission: Submission) -> Start | Objection:
         """Send its slices as they are decided. A refusal is raised."""
         record, request = context.record, submission.request
-        submission.waiting_since_s = monotonic()
         try:
             while True:
                 # Before the wait and after it: an engine may have died of this request's twin meanwhile.
@@ -60,7 +58,6 @@ class WaitingRoom:
                 await self._send_slice(context, submission, decision)
         finally:
             context.note_wait(submission)
-            submission.waiting_since_s = None
 
     def _check_quarantine(self, context: RequestContext, request: Request) -> None:
         if (refusal := self._fleet.held_back(request, context.fingerprint)) is not None:

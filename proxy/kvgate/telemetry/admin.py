@@ -10,6 +10,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client.exposition import choose_encoder
 
 from kvgate.telemetry.hub import Telemetry
+from kvgate.telemetry.record import public_id
 from kvgate.telemetry.status import describe
 
 _CONTENT_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -26,7 +27,8 @@ def admin_app(telemetry: Telemetry, loopback_only: bool) -> web.Application:
         return web.Response(body=encode(telemetry.registry), headers={"Content-Type": content_type})
 
     async def status(request: web.Request) -> web.Response:
-        current = describe(telemetry.snapshot(), telemetry.history)
+        name = request.query.get("waiter", "").strip()
+        current = describe(telemetry.snapshot([name, public_id(name)] if name else ()), telemetry.history)
         if "history" in request.query:
             current["history"] = list(telemetry.history.samples)
         return web.Response(

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
@@ -32,7 +32,11 @@ class Telemetry:
     """A request pays for one call, `finish`. All else is worked out when somebody looks."""
 
     def __init__(
-        self, settings: Settings, log: LogSettings, report: Callable[[], Report], fleet: Backends
+        self,
+        settings: Settings,
+        log: LogSettings,
+        report: Callable[[Collection[str]], Report],
+        fleet: Backends,
     ) -> None:
         """Raises `OSError` if the log's file cannot be opened."""
         self.draining = False
@@ -79,10 +83,11 @@ class Telemetry:
         """Whether lines wait for a destination that is slow or blocked, and not broken."""
         return self._sink.unwritten_bytes > 0 and not self._sink.is_failing
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, sought: Collection[str] = ()) -> Snapshot:
+        """If any names are `sought`, it lists only the waiters that have one of them."""
         return Snapshot(
             settings=self._settings,
-            report=self._report(),
+            report=self._report(sought),
             backends=self._fleet.status(),
             at=time.time(),
             uptime_s=time.monotonic() - self._started_s,
@@ -99,7 +104,7 @@ class Telemetry:
             await asyncio.sleep(1.5 * SAMPLE_EVERY_S - time.time() % SAMPLE_EVERY_S)
             if self._summaries and self._sink.has_room:
                 self._sink.write(self._summaries.take())
-            self.history.sample(report := self._report(), time.time())
+            self.history.sample(report := self._report(()), time.time())
             news.tell(report, time.monotonic())
 
     def close(self) -> None:

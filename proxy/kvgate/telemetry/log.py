@@ -14,7 +14,7 @@ import msgspec
 
 from kvgate.telemetry.record import RequestRecord
 from kvgate_policies.cost import Cost
-from kvgate_policies.request import Priority, Wait
+from kvgate_policies.request import Priority
 
 FORMAT_VERSION = 1
 MAX_TEXT_CHARS = 128
@@ -58,11 +58,13 @@ class LogLine(msgspec.Struct, omit_defaults=True):
     prefill_backlog_s: float | None = None
     pool_usage: float | None = None
     ttft_slo_s: float | None = None
+    waits_s: dict[str, float] = {}
     waited_for: str | None = None
     would: str | None = None
     backend: str | None = None
     engine: int = 0
     session: str | None = None
+    session_id: str | None = None
     resident: bool = False
     host_cached_tokens: int = 0
     first_token_s: float | None = None
@@ -163,6 +165,7 @@ class LineFormat:
             _to_microsecond(record.duration_s),
             time=_for_people(arrived_at),
             key_id=record.key_id,
+            session_id=record.session_id,
             status=record.status,
             code=record.refusal_code or record.failure_code,
             would=record.would,
@@ -177,7 +180,8 @@ class LineFormat:
             line.offered_prompt_tokens = offered_tokens
         if record.refusal_code is not None:
             _explain_refusal(line, record)
-        if record.waited_for is not Wait.NONE:
+        if record.waits_s:
+            line.waits_s = {wait: _to_microsecond(seconds) for wait, seconds in record.waits_s.items()}
             line.waited_for = record.waited_for
         if record.pool is not None:
             line.backend, line.engine = record.pool

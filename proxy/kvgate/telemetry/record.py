@@ -1,5 +1,7 @@
 """What happened to one request. The handler fills it in, and hands it to `Telemetry.finish`."""
 
+import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -26,6 +28,11 @@ _ENDINGS = {outcome: Ending[outcome.name] for outcome in Outcome}
 _TENANT_LIMITS = (Reason.CONCURRENCY_LIMIT, Reason.REQUEST_RATE_LIMIT, Reason.TOKEN_RATE_LIMIT)
 
 
+def public_id(secret: str) -> str:
+    """Names a key or a session in the log. Whoever has the original can work it out, with `sha256sum`."""
+    return hashlib.sha256(secret.encode("utf-8", "surrogatepass")).hexdigest()[:12]
+
+
 class Tokens(NamedTuple):
     prompt: int = 0
     cached: int = 0
@@ -42,6 +49,8 @@ class RequestRecord:
     model: str = ""
     tenant: str = "default"
     key_id: str | None = None
+    session_id: str | None = None
+    """The `public_id` of the first id that the client sent for its session."""
     priority: Priority = Priority.STANDARD
     slo: Slo = field(default_factory=Slo)
     is_background: bool = False
@@ -52,8 +61,8 @@ class RequestRecord:
     excess_tokens: int = 0
     """If that is a bound, how far it is likely to be above the count."""
 
-    wait_s: float = 0.0
-    waited_for: Wait = Wait.NONE
+    waits_s: Mapping[Wait, float] = field(default_factory=dict)
+    """In the order in which it first met each. Of a split request, those of its first part."""
     would: Reason | Wait | None = None
     """Under `observe`, why an enforcing gate would have refused or held it."""
     pool: EndpointId | None = None
@@ -86,6 +95,15 @@ class RequestRecord:
     """Of the request, or those of its parts, that ran and have no usage."""
     estimated_answer_tokens: int = 0
     """Their events, or the steps that went by."""
+
+    @property
+    def wait_s(self) -> float:
+        return sum(self.waits_s.values(), 0.0)
+
+    @property
+    def waited_for(self) -> Wait:
+        """What it waited for longest."""
+        return max(self.waits_s, key=self.waits_s.__getitem__) if self.waits_s else Wait.NONE
 
     @property
     def ending(self) -> Ending:

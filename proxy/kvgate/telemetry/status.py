@@ -149,7 +149,10 @@ def _pool(pool: PoolReport, backend: BackendStatus) -> dict[str, Any]:
 
 
 def _waiter(waiter: WaiterReport) -> dict[str, Any]:
-    return asdict(waiter) | {
+    figures = asdict(waiter)
+    return {
+        **figures.pop("names")._asdict(),
+        **figures,
         "model": printable(waiter.model),
         "tenant": printable(waiter.tenant),
         "priority": waiter.priority.name.lower(),

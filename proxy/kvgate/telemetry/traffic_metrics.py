@@ -31,8 +31,11 @@ class TrafficMetrics:
         self._refusals = counter("refusals", "Requests refused by the gate, by error code.", "code")
         for reason in Reason:
             self._refusals.labels(reason)
-        waits = counter("waits", "Requests that queued, by what last held them.", "reason")
-        self._waits = {wait: waits.labels(wait) for wait in Wait if wait is not Wait.NONE}
+        waits = counter("waits", "Requests that queued, by what they waited for longest.", "reason")
+        reasons: list[Wait] = [wait for wait in Wait if wait is not Wait.NONE]
+        self._waits = {wait: waits.labels(wait) for wait in reasons}
+        waited = counter("wait_seconds", "Time that requests waited, by what held them.", "reason")
+        self._waited = {wait: waited.labels(wait) for wait in reasons}
         self._waived = counter("waived", "Requests that only `observe` let through at once.", "reason")
 
         results = counter("slo_requests", "Requests judged against the service levels.", "priority", "result")
@@ -65,8 +68,10 @@ class TrafficMetrics:
         self._requests[ending].inc()
         if on_time is not None:
             self._results[record.priority, on_time].inc()
-        if record.waited_for is not Wait.NONE:
+        if record.waits_s:
             self._waits[record.waited_for].inc()
+            for wait, seconds in record.waits_s.items():
+                self._waited[wait].inc(seconds)
         if record.would is not None:
             self._waived.labels(record.would).inc()
         if record.slices:

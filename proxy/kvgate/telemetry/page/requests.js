@@ -16,6 +16,8 @@ const WAITS = {
   share: "its tenant's share",
   backend: "a backend",
   session: "room for its session",
+  slices: "its own slices",
+  retry: "another try",
 };
 
 const badge = (tone, text) => html("span", { class: `badge ${tone}` }, text);
