@@ -3,6 +3,7 @@
 import asyncio
 import json
 from array import array
+from mmap import mmap
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from kvgate.routes.table import find_route
 from kvgate.tokenize import estimator as estimating
-from kvgate.tokenize import resume
+from kvgate.tokenize import memo, resume
 from kvgate.tokenize.tokenizer import load_tokenizers
 from tests.tokenize.bytewise import MODEL, Backend, read, write_tokenizer
 from tests.tokenize.shapes import chat, completion, say
@@ -47,7 +48,12 @@ def tiny_segments(monkeypatch):
     """With a memo so small that it keeps evicting."""
     monkeypatch.setattr(resume, "SEGMENT_CHARS", 6)
     monkeypatch.setattr(resume, "SEGMENT_BLOCKS", 2)
-    monkeypatch.setattr(resume, "_memo", resume._Memo(30_000))
+    monkeypatch.setattr(memo, "_memo", memo.Memo(mmap(-1, 30_000)))
+
+
+@pytest.fixture
+def roomy_memo(monkeypatch):
+    monkeypatch.setattr(memo, "_memo", memo.Memo(mmap(-1, 16 << 20)))
 
 
 def query(texts):
@@ -113,7 +119,7 @@ def test_no_cut_is_made_at_a_token_that_depends_on_its_neighbours(tokens):
     assert resume.separator_in(f"Hi{END}", tokens) is None
 
 
-def test_only_what_is_new_is_encoded_unless_the_salt_differs(tmp_path):
+def test_only_what_is_new_is_encoded_unless_the_salt_differs(tmp_path, roomy_memo):
     (tokenizer,) = load_tokenizers(write_merging_tokenizer(tmp_path, TEMPLATE, [added(END)]))
     encoded, encode = [], tokenizer._encode
     tokenizer._encode = lambda text, special: encoded.append(text) or encode(text, special)
@@ -143,15 +149,15 @@ async def test_ids_are_kept_for_chunks_only_while_there_is_room(make_estimator, 
     assert (await counted()).token_ids is not None
 
 
-async def test_the_estimator_resumes_a_conversation(make_estimator, tmp_path):
+async def test_the_estimator_resumes_a_conversation(make_estimator, tmp_path, roomy_memo):
     estimator = make_estimator(tokenizer=write_merging_tokenizer(tmp_path, TEMPLATE, [added(END)]))
     await asyncio.to_thread(estimator.prepare(MODEL).finished.wait)
 
-    async def entries_added(**fields):
-        before = len(resume._memo._arrays)
+    async def bytes_added(**fields):
+        before = memo.current()._head[0]
         await estimator.count(await read(estimator, chat(say("user", "Hello there"), **fields)), MODEL, None)
-        return len(resume._memo._arrays) - before
+        return memo.current()._head[0] - before
 
-    first = await entries_added()
+    first = await bytes_added()
     assert first > 0
-    assert [await entries_added(), await entries_added(cache_salt="mine")] == [0, first]
+    assert [await bytes_added(), await bytes_added(cache_salt="mine")] == [0, first]

@@ -9,7 +9,7 @@ from kvgate.routes.parsed import ParsedRequest, Source
 from kvgate.tokenize.counter import Count
 from kvgate.tokenize.guesses import Guesser
 from kvgate.tokenize.images import ImageTokens
-from kvgate.tokenize.resume import chain_hashes
+from kvgate.tokenize.resume import chain_hashes, seed_of
 from kvgate_policies.cost import Cost, Prompt
 
 # A default system prompt, and the preamble of a list of tools.
@@ -145,8 +145,7 @@ class CostModel:
             return Prompt(tokens)
         # Other engines may be sent a name that they do not list, such as SGLang's `base:adapter`.
         name = self._model.name if self._model.is_vllm else request.model
-        # Python keys its hash of strings and bytes at random, so a client cannot aim for a collision.
-        seed = hash((name, request.adapter, request.cache_salt))
+        seed = seed_of(name, request.adapter, request.cache_salt)
         return Prompt(tokens, chain_hashes(count.ids, self._model.hash_block_tokens, seed))
 
 

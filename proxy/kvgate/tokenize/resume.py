@@ -5,46 +5,25 @@ the text before them decides, and what was made of a segment is kept under a has
 came before. No text is kept. The result always equals that of working from scratch.
 """
 
-import threading
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from cachetools import LRUCache
-
+from kvgate.routes.loose import encode
 from kvgate.routes.parsed import TokenIds
+from kvgate.tokenize import memo
 
 SEGMENT_CHARS = 8192
 SEGMENT_BLOCKS = 128
-_MAX_BYTES = 40 << 20
-"""About ten million tokens. It need only hold as many as the pools can keep resident."""
-_ENTRY_BYTES = 300
 
 
-class _Memo:
-    """Shared by the event loop and the threads that count."""
+def seed_of(*names: str | int | None) -> int:
+    """The first link of a chain of hashes.
 
-    def __init__(self, max_bytes: int) -> None:
-        self._lock = threading.Lock()
-        self._arrays: LRUCache[int, array[int]] = LRUCache(max_bytes, _size_bytes)
-
-    def get(self, key: int, make: Callable[..., "array[int]"], *args: object) -> "array[int]":
-        with self._lock:
-            found = self._arrays.get(key)
-        if found is None:
-            found = make(*args)
-            # One huge message must not push out every agent.
-            if _size_bytes(found) <= self._arrays.maxsize / 16:
-                with self._lock:
-                    self._arrays[key] = found
-        return found
-
-
-def _size_bytes(values: "array[int]") -> int:
-    return len(values) * values.itemsize + _ENTRY_BYTES
-
-
-_memo = _Memo(_MAX_BYTES)
+    Python keys its hash of bytes at random, so a client cannot aim for a collision. Its hash of None is
+    an address, which would differ between workers.
+    """
+    return hash(encode(names))
 
 
 def separator_in(text: str, added_tokens: Sequence[Mapping[str, Any]]) -> str | None:
@@ -79,7 +58,7 @@ def encode_resumed(text: str, separator: str, encode: Callable[[str], TokenIds],
         segment, start = text[start:end], end
         # With its length, as Python hashes a string's bytes and not how wide its characters are.
         link = hash((link, len(segment), segment))
-        ids += _memo.get(link, encode, segment)
+        ids.frombytes(_recall(link, encode, segment))
     return ids + encode(text[start:]) if start else encode(text)
 
 
@@ -95,7 +74,7 @@ def chain_hashes(ids: TokenIds, hash_block_tokens: int, link: int) -> "array[int
     hashes, start = array("q"), 0
     for end in range(SEGMENT_BLOCKS * width, len(data) + 1, SEGMENT_BLOCKS * width):
         segment, start = data[start:end], end
-        hashes += _memo.get(hash((segment, link)), _hash_blocks, segment, width, link)
+        hashes.frombytes(_recall(hash((segment, link)), _hash_blocks, segment, width, link))
         link = hashes[-1]
     return hashes + _hash_blocks(data[start:], width, link)
 
@@ -103,3 +82,9 @@ def chain_hashes(ids: TokenIds, hash_block_tokens: int, link: int) -> "array[int
 def _hash_blocks(data: bytes, width: int, link: int) -> "array[int]":
     ends = range(width, len(data) + 1, width)
     return array("q", [link := hash((link, data[end - width : end])) for end in ends])
+
+
+def _recall(key: int, make: Callable[..., "array[int]"], *args: object) -> bytes:
+    if (value := memo.current().get(key)) is None:
+        memo.current().put(key, value := make(*args).tobytes())
+    return value

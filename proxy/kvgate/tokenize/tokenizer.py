@@ -8,7 +8,6 @@ import json
 from array import array
 from codecs import BOM_UTF8
 from collections.abc import Callable
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +17,13 @@ import tokenizers
 from jinja2 import TemplateError
 
 from kvgate.routes.parsed import Query, TokenIds
-from kvgate.tokenize.resume import encode_resumed, separator_in
+from kvgate.tokenize.resume import encode_resumed, seed_of, separator_in
 from kvgate.tokenize.template import ChatTemplate
 
 Encode = Callable[[str, bool], TokenIds]
 
 _LIST_IDS_BELOW = 256
 _SAMPLE_CHAT = [{"role": role, "content": "Hi"} for role in ("user", "assistant") * 2 + ("user",)]
-_serials = count()
 
 
 def load_tokenizers(location: str) -> list["LocalTokenizer"]:
@@ -44,19 +42,17 @@ def load_tokenizers(location: str) -> list["LocalTokenizer"]:
         fields = msgspec.json.decode(builds[0], type=dict[str, msgspec.Raw])
         builds.append(msgspec.json.encode(fields | {"normalizer": None, "pre_tokenizer": splitter}))
     separator = _separator(templates, builds[0])
-    return [
-        LocalTokenizer(tokenizers.Tokenizer.from_str(each.decode("utf-8-sig")), templates, separator)
-        for each in builds
-    ]
+    return [LocalTokenizer(build, templates, separator) for build in builds]
 
 
 class LocalTokenizer:
-    def __init__(self, tokenizer: Any, templates: dict[str, ChatTemplate], separator: str | None) -> None:
+    def __init__(self, build: bytes, templates: dict[str, ChatTemplate], separator: str | None) -> None:
+        tokenizer = tokenizers.Tokenizer.from_str(build.decode("utf-8-sig"))
         compiles = hasattr(tokenizer, "compile")
         self._encode = _compiled(tokenizer) if compiles else _classic(tokenizer)
         self._templates = templates
         self._separator = separator
-        self._serial = next(_serials)
+        self._digest = hash(build)
         self.inline_bytes = 16 << 10 if compiles else 1 << 10
         """The most text that is quicker to count than to hand to a thread."""
 
@@ -72,7 +68,9 @@ class LocalTokenizer:
                 text = (for_tools or self._templates["default"]).render(query)
             if query["add_special_tokens"] or self._separator is None:
                 return self._encode(text, query["add_special_tokens"])
-            return encode_resumed(text, self._separator, self._encode_plain, hash((self._serial, cache_salt)))
+            return encode_resumed(
+                text, self._separator, self._encode_plain, seed_of(self._digest, cache_salt)
+            )
         except Exception:
             # A template can raise anything at a request that it dislikes. The backend will judge.
             return None
