@@ -8,10 +8,10 @@ from collections import Counter
 
 import pytest
 
-from kvgate.server.limits import _used_tokens
+from kvgate.limits.tenants import _used
 from kvgate_loadtest.traces.gate_log import GateLogRows
 from kvgate_loadtest.traces.table import column_key
-from kvgate_policies.queue.limits import Limiter
+from kvgate_policies.queue.limits import Used
 from tests.server.client import CHAT, COMPLETIONS, SMALL_CARD, begin, chat, completion, get, hog, ids, send
 from tests.support.gate import eventually, gate_process
 
@@ -158,7 +158,7 @@ async def test_a_balance_does_not_show_the_hits_of_slices_on_anothers_prompt(sta
     await eventually(lambda: len(gate.records) == 2)
     record = gate.records[1]
     assert (record.cached_tokens, record.slices > 0) == (1280, True)
-    assert _used_tokens(record, Limiter().estimate(record.cost, 0)) == (9000, 4)
+    assert _used(record) == Used(9000, 1280, 4, hit_is_told=False)
 
 
 @pytest.mark.parametrize("is_read", [True, False])
@@ -192,4 +192,4 @@ async def test_a_prompt_that_was_abandoned_before_its_prefill_is_limited_but_not
     await eventually(lambda: gate.records)
     (record,) = gate.records
     assert (record.used, record.offered_prompt_tokens) == ((0, 0, 0), 1000)
-    assert _used_tokens(record, Limiter().estimate(record.cost, 0)) == (1000, 0)
+    assert _used(record) == Used(1000)

@@ -10,12 +10,12 @@ from kvgate_loadtest.levels import Levels
 from kvgate_loadtest.simulation.backend import Backend, Ending, Exchange, prefix_hashes
 from kvgate_loadtest.simulation.clients import Visit
 from kvgate_loadtest.simulation.clock import Clock, Ticker
-from kvgate_loadtest.simulation.limiters import Limiters
 from kvgate_policies.admission.scratch import Logits, ScratchLimits
 from kvgate_policies.cost import Cost, Prompt, hash_block_tokens_for
 from kvgate_policies.decisions import Decision, Refusal, Refuse, SendChunk, Start
 from kvgate_policies.driver import KEEP_ALIVE_S, SCRAPE_INTERVAL_S, Driver
 from kvgate_policies.endpoint.info import CacheConfig, EndpointId
+from kvgate_policies.queue.limits import Limiters, Used
 from kvgate_policies.request import PREFILLING, Outcome, Request, Tenant, Usage
 from kvgate_policies.scheduler import Scheduler
 from kvgate_policies.settings import Policy, Settings
@@ -77,7 +77,8 @@ class Gate:
         self.driver = Driver(self.scheduler, lambda: clock.now_s, clock.after)
         self._clock = clock
         self._levels = Levels(settings, tenants)
-        self._limiters = Limiters(enforces=settings.policy is not Policy.OBSERVE)
+        self._limiters = Limiters()
+        self._observing = settings.policy is Policy.OBSERVE
         self._backends = {EndpointId(backend.name): backend for backend in backends}
         self._flags_known, self._cached_tokens_known = flags_known, cached_tokens_known
         self._tier_size_known, self._count_s = tier_size_known, count_s
@@ -117,7 +118,7 @@ class Gate:
             self._levels.priority(call),
             body_bytes=call.prompt_tokens * _BYTES_PER_TOKEN,
         )
-        if refusal := self._limiters.enter(request):
+        if refusal := self._enter(request):
             _refuse(visit, refusal)
             return
         self._requests[visit] = request
@@ -138,10 +139,22 @@ class Gate:
             backend.abort(exchange)
         self._finish(visit, Outcome.CANCELLED)
 
+    def _enter(self, request: Request) -> Refusal | None:
+        if self._observing or not any(request.tenant.limits):
+            return None
+        limiter, now_s = self._limiters.of(request.tenant), self._clock.now_s
+        refusal = limiter.enter_request(request, now_s)
+        return refusal or limiter.enter_tokens(request, limiter.estimate(request.cost), now_s)
+
+    def _leave(self, request: Request) -> None:
+        used = Used(request.cost.prompt_tokens, request.cached_tokens, request.generated_tokens)
+        if limiter := self._limiters.get(request.tenant.name):
+            limiter.leave(request, used if used.output_tokens else Used(), self._clock.now_s)
+
     def _finish(self, visit: Visit, outcome: Outcome, usage: Usage | None = None) -> None:
         request = self._requests.pop(visit)
         self.driver.finish(request, outcome, usage)
-        self._limiters.leave(request, self._clock.now_s)
+        self._leave(request)
 
     def _carry_out(self, visit: Visit, decision: Decision) -> None:
         call = visit.result.call
@@ -153,7 +166,7 @@ class Gate:
                 on_end = partial(self._chunk_ended, visit, endpoint)
                 exchange = Exchange(call, visit.serial, on_end, slice_tokens=end_token)
             case Refuse(_, refusal):
-                self._limiters.leave(self._requests.pop(visit), self._clock.now_s)
+                self._leave(self._requests.pop(visit))
                 if sent := self._sent.pop(visit, None):
                     sent[0].abort(sent[1])
                 _refuse(visit, refusal)

@@ -21,6 +21,7 @@ from kvgate.backends.control import is_loopback
 from kvgate.backends.fleet import Fleet
 from kvgate.config.errors import ConfigError
 from kvgate.config.schema import Config
+from kvgate.limits.tenants import TenantLimits
 from kvgate.protocol.dialect import Dialect
 from kvgate.protocol.errors import GateError
 from kvgate.server.body import Intake
@@ -71,6 +72,7 @@ class Gate:
             )
         except OSError as error:
             raise _bad_log_file(error) from None
+        self.limits = TenantLimits()
         self.intake = Intake(config.server)
         self._estimator = Estimator(config.pricing)
         self._models = ModelCatalog(self.fleet, self._estimator)
@@ -86,6 +88,7 @@ class Gate:
             stored=stored,
             connections=self._connections,
             forwarder=self._forwarder,
+            limits=self.limits,
             telemetry=self.telemetry,
         )
         self._handler.observing = self._forwarder.waiting_room.observing = config.policy is Policy.OBSERVE

@@ -12,6 +12,7 @@ from time import monotonic
 from aiohttp import web
 
 from kvgate.backends.fleet import Fleet
+from kvgate.limits.tenants import TenantLimits, Verdict
 from kvgate.protocol.dialect import Dialect
 from kvgate.protocol.errors import EngineError, GateError
 from kvgate.routes.table import MODELS, Handling, Route, find_route
@@ -21,7 +22,6 @@ from kvgate.server.context import RequestContext
 from kvgate.server.deadline import in_time
 from kvgate.server.forwarding import Forwarder
 from kvgate.server.keys import Accounts, BackendKeys
-from kvgate.server.limits import Limiters
 from kvgate.server.models import ModelCatalog, require_allowed, unknown_model
 from kvgate.server.origins import Origins
 from kvgate.server.passthrough import Passthrough
@@ -49,6 +49,7 @@ class Handler:
         stored: StoredResponses,
         connections: Connections,
         forwarder: Forwarder,
+        limits: TenantLimits,
         telemetry: Telemetry,
     ) -> None:
         self.accounts = accounts
@@ -64,7 +65,7 @@ class Handler:
         self._forwarder = forwarder
         self._telemetry = telemetry
         self._backend_keys = BackendKeys()
-        self._limiters = Limiters()
+        self._limits = limits
         self._pricer = Pricer(estimator, connections, models)
         self._origins = Origins()
         self._passthrough = Passthrough(
@@ -101,7 +102,7 @@ class Handler:
         if context.route is MODELS and (len(self._fleet.backends) > 1 or context.account.models is not None):
             return await self._passthrough.list_models(context)
 
-        with ExitStack() as limits:
+        with ExitStack() as held:
             with self._intake.upload(context.http) as upload:
                 context.body = await upload.read()
                 if context.route.handling is not Handling.SCHEDULED:
@@ -115,10 +116,10 @@ class Handler:
                     return await self._passthrough.forward(context)
                 await in_time(context, self._check_access(context))
                 estimate = self._pricer.estimate(context)
-                limits.enter_context(self._limiters.hold_request(context, observing=self.observing))
+                await self._limit_request(context, held)
                 request, count_later = await self._price(context, estimate)
 
-            limits.enter_context(self._limiters.hold_tokens(context, request.cost, observing=self.observing))
+            await self._limit_tokens(context, request.cost)
             try:
                 if count_later is not None:
                     return await self._forwarder.forward_while_counting(context, request, count_later)
@@ -176,6 +177,19 @@ class Handler:
     def _keys_may_differ(self, context: RequestContext) -> bool:
         return not context.key_is_ours and len(self._fleet.backends) > 1
 
+    async def _limit_request(self, context: RequestContext, held: ExitStack) -> None:
+        if any((tenant := context.account.tenant).limits):
+            held.callback(context.when_over, partial(self._limits.leave, context, context.record))
+            observing = self.observing
+            verdict = await self._limits.enter_request(context, tenant, observing=observing)
+            _obey(context, verdict, observing=observing)
+
+    async def _limit_tokens(self, context: RequestContext, cost: Cost) -> None:
+        if context.account.tenant.limits.tokens_per_minute is not None:
+            observing = self.observing
+            verdict = await self._limits.enter_tokens(context, cost, observing=observing)
+            _obey(context, verdict, observing=observing)
+
     async def _price(
         self, context: RequestContext, estimate: Cost | None
     ) -> tuple[Request, LateCount | None]:
@@ -205,6 +219,14 @@ class Handler:
         if relay.started:
             return await relay.fail(error.event(dialect))
         return error_response(context.http, error, dialect, context.own_headers())
+
+
+def _obey(context: RequestContext, verdict: Verdict, *, observing: bool) -> None:
+    context.limit_headers = verdict.headers
+    if verdict.refusal is not None:
+        if not observing:
+            raise GateError.from_refusal(verdict.refusal)
+        context.record.would = verdict.refusal.reason
 
 
 def _route_of(http: web.BaseRequest, opened: dict[tuple[str, str], Route]) -> Route | None:
