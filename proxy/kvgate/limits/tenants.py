@@ -44,7 +44,7 @@ class TenantLimits:
     def leave(self, ticket: Hashable, record: RequestRecord | None) -> None:
         """Harmless to repeat. Without a record, the request's estimate stands."""
         if (limiter := self._tickets.pop(ticket, None)) is not None:
-            limiter.leave(ticket, record and _used(record), monotonic())
+            limiter.leave(ticket, None if record is None else _used(record), monotonic())
 
 
 def _used(record: RequestRecord) -> Used:
