@@ -65,5 +65,5 @@ soak: $(READY)
 	$(BIN)/python -m bench.soak
 
 lock: $(READY)
-	$(BIN)/uv pip compile --quiet pyproject.toml --group dev --universal --python-version 3.11 \
+	$(BIN)/uv pip compile --quiet pyproject.toml --extra otel --group dev --universal --python-version 3.11 \
 		--no-header --no-annotate --output-file requirements.lock

@@ -25,6 +25,7 @@ from kvgate.transport.headers import for_engine
 from kvgate.transport.progress import Progress
 from kvgate.transport.relay import Relay
 from kvgate_policies.cost import Cost, Prompt
+from kvgate_policies.decisions import Start
 from kvgate_policies.request import Names, Request, Usage, Wait, Waits
 
 _MAX_REQUEST_ID_CHARS = 200
@@ -137,6 +138,8 @@ class RequestContext:
     def headers_for(self, backend: Backend, rank: int | None = None) -> CIMultiDict[str]:
         """The client's headers, steered to one of the backend's engines if `rank` is given."""
         headers = for_engine(self.http.headers)
+        if self.record.span is not None:
+            headers["traceparent"] = self.record.span.traceparent
         if self.key_is_ours:
             headers.popall("Authorization", None)
             headers.popall("x-api-key", None)
@@ -183,6 +186,12 @@ class RequestContext:
         """Bring the record up to date with a wait, which may go on."""
         if not submission.request.committed:
             self.record.waits_s = submission.request.waits.until(monotonic())
+
+    def note_start(self, start: Start) -> None:
+        record = self.record
+        record.pool, record.would = start.endpoint, record.would or start.would
+        if not start.request.committed:
+            record.sent_s = monotonic() - self.arrived_s
 
     def note_stream(self, progress: Progress) -> None:
         record = self.record

@@ -36,6 +36,7 @@ from kvgate.server.refusals import SHUTTING_DOWN, error_response, no_backend, ou
 from kvgate.server.stored import StoredResponses
 from kvgate.telemetry.admin import admin_app
 from kvgate.telemetry.hub import Telemetry
+from kvgate.telemetry.tracing import BadTracingVariable
 from kvgate.tokenize.estimator import Estimator
 from kvgate_policies.driver import Driver
 from kvgate_policies.scheduler import Scheduler
@@ -72,6 +73,8 @@ class Gate:
             )
         except OSError as error:
             raise _bad_log_file(error) from None
+        except BadTracingVariable as error:
+            raise ConfigError("OTEL_* variables", str(error)) from None
         self.limits = TenantLimits()
         self.intake = Intake(config.server)
         self._estimator = Estimator(config.pricing)

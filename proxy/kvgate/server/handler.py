@@ -29,6 +29,7 @@ from kvgate.server.pricing import LateCount, Pricer
 from kvgate.server.refusals import as_gate_error, error_response
 from kvgate.server.stored import StoredResponses
 from kvgate.telemetry.hub import Telemetry
+from kvgate.telemetry.tracing import span_starter
 from kvgate.tokenize.estimator import Estimator
 from kvgate.transport.errors import ClientGone
 from kvgate.transport.relay import Relay
@@ -68,6 +69,7 @@ class Handler:
         self._limits = limits
         self._pricer = Pricer(estimator, connections, models)
         self._origins = Origins()
+        self._start_span = span_starter()
         self._passthrough = Passthrough(
             fleet, connections, estimator, stored, self._backend_keys, self._origins
         )
@@ -82,6 +84,8 @@ class Handler:
             return web.Response()
         context = RequestContext(http, route, relay, key_is_ours=self.accounts.holds_keys)
         context.cors_headers = self._origins.headers_for(http)
+        if self._start_span and route.name:
+            context.record.span = self._start_span(context.record.traceparent)
         try:
             if refusal is not None:
                 raise refusal

@@ -40,7 +40,7 @@ class WaitingRoom:
 
     async def wait(self, context: RequestContext, submission: Submission) -> Start | Objection:
         """Send its slices as they are decided. A refusal is raised."""
-        record, request = context.record, submission.request
+        request = submission.request
         try:
             while True:
                 # Before the wait and after it: an engine may have died of this request's twin meanwhile.
@@ -52,7 +52,7 @@ class WaitingRoom:
                 if isinstance(decision, Objection):
                     return decision
                 if isinstance(decision, Start):
-                    record.pool, record.would = decision.endpoint, record.would or decision.would
+                    context.note_start(decision)
                     context.parsed.token_ids = None  # No slice is left to need them.
                     return decision
                 await self._send_slice(context, submission, decision)

@@ -17,6 +17,7 @@ from kvgate.telemetry.settings import LogSettings
 from kvgate.telemetry.sink import LAST_FLUSH_S, LogSink
 from kvgate.telemetry.state_metrics import StateCollector
 from kvgate.telemetry.status import Snapshot
+from kvgate.telemetry.tracing import span_exporter
 from kvgate.telemetry.traffic_metrics import TrafficMetrics
 from kvgate_policies.settings import Settings
 from kvgate_policies.stats import Report
@@ -38,7 +39,7 @@ class Telemetry:
         report: Callable[[Collection[str]], Report],
         fleet: Backends,
     ) -> None:
-        """Raises `OSError` if the log's file cannot be opened."""
+        """Raises `OSError` if the log's file cannot be opened, or `BadTracingVariable`."""
         self.draining = False
         self.has_reloaded = True
         """False while the last attempt to reload has failed."""
@@ -48,6 +49,7 @@ class Telemetry:
         self._report = report
         self._fleet = fleet
         self._started_s = time.monotonic()
+        self._spans = span_exporter()
         self._format = LineFormat()
         self._sink = LogSink(log.file if log.requests else None)
         self._summaries = Summaries()
@@ -77,6 +79,8 @@ class Telemetry:
         self.history.note(record, ending, on_time, now)
         if self._logs_requests:
             self._log(record, now, on_time)
+        if self._spans is not None:
+            self._spans.export(record, now)
 
     @property
     def is_writing_log(self) -> bool:
@@ -111,6 +115,8 @@ class Telemetry:
         if self._summaries:
             self._sink.write(self._summaries.take())
         self.lost_log_lines = self._sink.close(LAST_FLUSH_S)
+        if self._spans is not None:
+            self._spans.close()
 
     def _log(self, record: RequestRecord, now: float, on_time: bool | None) -> None:
         if self._sink.has_room:

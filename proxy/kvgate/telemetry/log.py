@@ -68,6 +68,7 @@ class LogLine(msgspec.Struct, omit_defaults=True):
     resident: bool = False
     host_cached_tokens: int = 0
     first_token_s: float | None = None
+    engine_s: float | None = None
     stall_s: float = 0.0
     on_time: bool | None = None
     slices: int = 0
@@ -190,7 +191,11 @@ class LineFormat:
         if record.first_token_s is not None:
             line.first_token_s = _to_microsecond(record.first_token_s)
             line.stall_s = _to_microsecond(record.stall_s)
-        if record.traceparent and (trace := _TRACEPARENT.match(record.traceparent)):
+        if (engine_s := record.engine_s) is not None:
+            line.engine_s = _to_microsecond(engine_s)
+        if record.span is not None:
+            line.trace_id = f"{record.span.trace_id:032x}"
+        elif record.traceparent and (trace := _TRACEPARENT.match(record.traceparent)):
             line.trace_id = trace[1]
         if record.cost is not None:
             self._add_cost(line, record.cost)

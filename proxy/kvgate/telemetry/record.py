@@ -40,6 +40,20 @@ class Tokens(NamedTuple):
     answer: int = 0
 
 
+class SpanIds(NamedTuple):
+    """Of the gate's own span for a request."""
+
+    trace_id: int
+    span_id: int
+    parent_id: int | None
+    flags: int
+
+    @property
+    def traceparent(self) -> str:
+        """Makes it the parent of the engine's."""
+        return f"00-{self.trace_id:032x}-{self.span_id:016x}-{self.flags:02x}"
+
+
 @dataclass(slots=True)
 class RequestRecord:
     """Every time is in seconds from the request's arrival. Client text is cut to length later."""
@@ -56,6 +70,8 @@ class RequestRecord:
     is_background: bool = False
     streamed: bool = False
     traceparent: str | None = None
+    """The client's."""
+    span: SpanIds | None = None
     cost: Cost | None = None
     """The whole request's, and the exact one if that came later. None if it was never priced."""
     excess_tokens: int = 0
@@ -82,6 +98,8 @@ class RequestRecord:
     """The `code` that the client saw if its answer failed or was cut short."""
     retry_after_s: float | None = None
     congestion: Congestion | None = None
+    sent_s: float | None = None
+    """When it, or its first part, last left for an engine."""
     first_token_s: float | None = None
     """Streams only."""
     duration_s: float = 0.0
@@ -104,6 +122,10 @@ class RequestRecord:
     def waited_for(self) -> Wait:
         """What it waited for longest."""
         return max(self.waits_s, key=self.waits_s.__getitem__) if self.waits_s else Wait.NONE
+
+    @property
+    def engine_s(self) -> float | None:
+        return None if self.pool is None or self.sent_s is None else self.duration_s - self.sent_s
 
     @property
     def ending(self) -> Ending:
