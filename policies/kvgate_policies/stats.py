@@ -72,6 +72,8 @@ class WaiterReport:
     waits_for: Wait
     waits_s: Mapping[Wait, float]
     names: Names
+    is_counted: bool = True
+    """If not, `prompt_tokens` is an upper bound."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,4 +207,6 @@ def _class_report(requests: list[Request], now_s: float) -> ClassReport:
 def _waiter_report(request: Request, now_s: float) -> WaiterReport:
     tenant, tokens, waited_s = request.tenant.name, request.cost.prompt_tokens, now_s - request.arrived_s
     waits = request.waits_for, request.waits.until(now_s)
-    return WaiterReport(request.model, tenant, request.priority, tokens, waited_s, *waits, request.names)
+    return WaiterReport(
+        request.model, tenant, request.priority, tokens, waited_s, *waits, request.names, request.cost.exact
+    )

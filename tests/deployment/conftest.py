@@ -34,9 +34,18 @@ async def gate(start_engine):
 
 
 @pytest.fixture
-async def overload(gate):
-    """`overload(*tenants)` offers the gate about four times what it can serve, until the test ends."""
+async def send():
+    """`send(arrivals, url)` plays them until the test ends."""
     tasks = []
+    yield lambda arrivals, url: tasks.append(asyncio.create_task(offer(arrivals, url)))
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@pytest.fixture
+def overload(gate, send):
+    """`overload(*tenants)` offers the gate about four times what it can serve."""
 
     def start(*tenants):
         rng = Random(0)
@@ -44,9 +53,6 @@ async def overload(gate):
             Call(number / 5, rng.randint(300, 3500), rng.randint(5, 30), tenant=rng.choice(tenants))
             for number in range(600)
         )
-        tasks.append(asyncio.create_task(offer(calls, gate.url)))
+        send(calls, gate.url)
 
-    yield start
-    for task in tasks:
-        task.cancel()
-    await asyncio.wait(tasks)
+    return start

@@ -96,6 +96,7 @@ REFUSED = RequestRecord(
     request_id="request-2",
     route="/v1/chat/completions",
     model="model",
+    slo=SLO,
     cost=Cost([Prompt(30_000)]),
     status=429,
     refusal_code="deadline_unreachable",

@@ -7,10 +7,12 @@ from socket import gethostname
 import pytest
 
 from kvgate.telemetry.log import OTHERS
+from kvgate.telemetry.settings import LogSettings
 from kvgate.telemetry.traffic_metrics import MAX_TENANTS
 from kvgate_policies.cost import Cost, Prompt
 from kvgate_policies.decisions import Reason
 from kvgate_policies.request import Outcome, Usage, Wait
+from kvgate_policies.settings import Settings, Slo
 from tests.telemetry.examples import BACKED_UP, COMPLETED, DOWN, POOL, POOL_ID, REFUSED, REPORT
 
 DOCS = Path(__file__).parents[2] / "docs" / "metrics.md"
@@ -84,6 +86,26 @@ def test_a_refusal_is_a_miss_that_serves_no_tokens(observed):
 )
 def test_service_levels(changes, on_time):
     assert replace(COMPLETED, **changes).was_on_time() is on_time
+
+
+def test_with_no_service_levels_nothing_is_on_time_or_late(observed):
+    observed.telemetry.configure(Settings(), LogSettings(file=str(observed.log_path)))
+    for record in (COMPLETED, REFUSED, replace(REFUSED, status=503, refusal_code="no_backend")):
+        observed.finish(record, slo=Slo())
+    for result in ("met", "missed"):
+        assert observed.value("kvgate_slo_requests_total", priority="standard", result=result) == 0
+    assert ["on_time" in line for line in observed.log_lines()] == [False] * 3
+
+
+def test_an_outage_is_a_miss_though_the_request_never_learned_its_levels(observed):
+    observed.finish(REFUSED, slo=Slo(), status=503, refusal_code="no_backend")
+    assert observed.value("kvgate_slo_requests_total", priority="standard", result="missed") == 1
+
+
+def test_an_engine_has_one_name_whichever_gate_reports_it(observed):
+    observed.backends += [replace(DOWN, name="http://10.0.0.5:8000")]
+    assert observed.value("kvgate_model_backend_up", **OF_BACKEND, model="model") == 1
+    assert observed.value("kvgate_backend_up", backend_host="10.0.0.5", backend="http://10.0.0.5:8000") == 0
 
 
 def test_tenants_beyond_the_limit_share_one_series(observed):

@@ -4,10 +4,12 @@ from dataclasses import replace
 import pytest
 
 from kvgate_policies.request import Outcome
+from kvgate_policies.settings import Slo
 from tests.telemetry.examples import BACKED_UP, BACKEND, COMPLETED, DOWN, REFUSED, REPORT
 
 FAILED = replace(COMPLETED, outcome=Outcome.FAILED)
 LATE = replace(COMPLETED, first_token_s=5)
+LIMITED = replace(REFUSED, refusal_code="request_rate_limit")
 TOO_BIG = replace(REFUSED, status=400, refusal_code="exceeds_kv_pool")
 
 
@@ -30,6 +32,8 @@ async def status_of(admin, query=""):
             [],
             "busy",
         ),
+        ([BACKEND], replace(REPORT, models=[replace(REPORT.models[0], engines_needed=1.6)]), [], "busy"),
+        ([BACKEND], REPORT, [LIMITED], "healthy"),
         ([BACKEND], REPORT, [FAILED], "failing"),
         ([BACKEND, DOWN], REPORT, [], "degraded"),
         ([DOWN], REPORT, [REFUSED], "down"),
@@ -43,13 +47,24 @@ async def test_condition(observed, admin, backends, report, records, condition):
     assert (await status_of(admin))["condition"] == condition
 
 
-async def test_an_overload_passes_and_a_stop_shows(observed, admin):
+async def test_an_overload_passes_after_a_minute_and_a_stop_shows(observed, admin):
     observed.finish(REFUSED)
-    for _ in range(11):
+    for _ in range(60):
         observed.sample()
+    assert (await status_of(admin))["condition"] == "overloaded"
+    observed.sample()
     assert (await status_of(admin))["condition"] == "healthy"
     observed.telemetry.draining = True
     assert (await status_of(admin))["condition"] == "stopping"
+
+
+async def test_later_counts_leave_the_first_ones_as_they_were(observed, admin):
+    for record in (COMPLETED, replace(COMPLETED, slo=Slo()), LIMITED):
+        observed.finish(record)
+    observed.sample()
+    status = await status_of(admin)
+    assert status["recent"] == {"on_time": 2, "late": 0, "refused": 0, "failed": 0}
+    assert status["last_minute"] == status["recent"] | {"unjudged": 1, "limited": 1}
 
 
 async def test_history_is_bounded_and_sent_on_request(observed, admin):

@@ -29,6 +29,7 @@ from kvgate.server.pricing import LateCount, Pricer
 from kvgate.server.refusals import as_gate_error, error_response
 from kvgate.server.stored import StoredResponses
 from kvgate.telemetry.hub import Telemetry
+from kvgate.telemetry.log import printable
 from kvgate.telemetry.tracing import span_starter
 from kvgate.tokenize.estimator import Estimator
 from kvgate.transport.errors import ClientGone
@@ -153,6 +154,7 @@ class Handler:
     async def _parse(self, context: RequestContext) -> None:
         """Work out what is asked of which model."""
         parsed = context.parsed = await self._estimator.read(context.route, context.body)
+        context.record.asked_model = printable(parsed.model or "")
         if self._keys_may_differ(context) and (locked := self._fleet.awaiting_key(parsed.model)):
             # A backend that wants a key lists its models only once a client's key has opened it.
             await self._backend_keys.accepting(context.authorization, locked)

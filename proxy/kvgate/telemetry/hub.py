@@ -74,7 +74,7 @@ class Telemetry:
         """Account for a request that has just ended, in whatever way."""
         now = time.time()
         ending = record.ending
-        on_time = record.was_on_time()
+        on_time = record.was_on_time(gate_has_levels=self._settings.has_levels)
         self._traffic.count(record, ending, on_time)
         self.history.note(record, ending, on_time, now)
         if self._logs_requests:

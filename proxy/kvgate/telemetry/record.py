@@ -25,6 +25,7 @@ class Ending(StrEnum):
 
 
 _ENDINGS = {outcome: Ending[outcome.name] for outcome in Outcome}
+_NO_LEVELS = Slo()
 _TENANT_LIMITS = (Reason.CONCURRENCY_LIMIT, Reason.REQUEST_RATE_LIMIT, Reason.TOKEN_RATE_LIMIT)
 
 
@@ -61,6 +62,8 @@ class RequestRecord:
     request_id: str
     route: str
     model: str = ""
+    asked_model: str = ""
+    """What the client called it, which may be no model at all, and so is never a label."""
     tenant: str = "default"
     key_id: str | None = None
     session_id: str | None = None
@@ -188,8 +191,17 @@ class RequestRecord:
         """Answers of one request are generated side by side, so its time goes by this."""
         return self.answer_tokens / max(1, self.cost.sequences if self.cost is not None else 1)
 
-    def was_on_time(self) -> bool | None:
-        """Whether it met its service levels; None if the client was the cause, or nothing was promised."""
+    @property
+    def is_at_tenant_limit(self) -> bool:
+        return self.refusal_code in _TENANT_LIMITS
+
+    def was_on_time(self, *, gate_has_levels: bool = False) -> bool | None:
+        """None if nothing was promised. A 503 may come before the request's own levels are looked up."""
+        is_judged = self.slo != _NO_LEVELS or (gate_has_levels and self.status == 503)
+        return self.went_well() if is_judged else None
+
+    def went_well(self) -> bool | None:
+        """Whether it was answered, within any levels that it has. None if the client was the cause."""
         ending = self.ending
         if ending is Ending.COMPLETED:
             return self._kept_pace()
@@ -197,7 +209,7 @@ class RequestRecord:
             return False if self.streamed and not self._kept_pace() else None
         if ending is Ending.INVALID or (ending is Ending.REFUSED and self.status not in (429, 503)):
             return None
-        if ending is Ending.REFUSED and (self.is_background or self.refusal_code in _TENANT_LIMITS):
+        if ending is Ending.REFUSED and (self.is_background or self.is_at_tenant_limit):
             return None
         return False
 

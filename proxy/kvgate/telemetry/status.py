@@ -4,19 +4,20 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from functools import cache
-from itertools import islice
 from typing import Any
 
 from kvgate.backends.status import BackendStatus
-from kvgate.telemetry.history import History
+from kvgate.telemetry.history import Endings, History, Sample
 from kvgate.telemetry.log import printable
 from kvgate_policies.settings import Settings
 from kvgate_policies.stats import ModelReport, PoolReport, Report, WaiterReport
 
 FORMAT_VERSION = 1
-_RECENT_SAMPLES = 10
+_RECENT_S = 10.0
+_CONDITION_S = 60.0
+"""A condition goes by this much of the past, or it would change with every burst."""
 _TOLERATED_SHARE = 0.05
-_LONG_WAIT_S = 10.0
+_NOTICED_WAIT_S = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,30 +44,6 @@ class Condition(StrEnum):
     HEALTHY = "healthy"
 
 
-@dataclass(frozen=True, slots=True)
-class _Recent:
-    """How requests have ended in the last few samples."""
-
-    on_time: int
-    late: int
-    refused: int
-    failed: int
-
-    @classmethod
-    def of(cls, history: History) -> "_Recent":
-        samples = list(islice(reversed(history.samples), _RECENT_SAMPLES))
-        return cls(
-            on_time=sum(sample.on_time for sample in samples),
-            late=sum(sample.late for sample in samples),
-            refused=sum(sample.refused for sample in samples),
-            failed=sum(sample.failed for sample in samples),
-        )
-
-    @property
-    def tolerated(self) -> float:
-        return _TOLERATED_SHARE * (self.on_time + self.late + self.refused + self.failed)
-
-
 @cache
 def package_version() -> str:
     from importlib.metadata import version
@@ -75,13 +52,14 @@ def package_version() -> str:
 
 
 def describe(snapshot: Snapshot, history: History) -> dict[str, Any]:
-    report, recent = snapshot.report, _Recent.of(history)
+    report, samples = snapshot.report, history.latest(_CONDITION_S)
+    last_minute = Endings.total(samples)
     return {
         "version": FORMAT_VERSION,
         "kvgate": package_version(),
         "at": snapshot.at,
         "uptime_s": snapshot.uptime_s,
-        "condition": _condition(snapshot, recent),
+        "condition": _condition(snapshot, samples, last_minute),
         "policy": snapshot.settings.policy,
         "slo": snapshot.settings.slo,
         "has_levels": snapshot.settings.has_levels,
@@ -90,7 +68,8 @@ def describe(snapshot: Snapshot, history: History) -> dict[str, Any]:
         "waiting_session_tokens": report.waiting_session_tokens,
         "models": [_model(model) for model in report.models],
         "last_reload_successful": snapshot.has_reloaded,
-        "recent": recent,
+        "recent": _recent(history),
+        "last_minute": last_minute,
         "backends": [_backend(backend, report.pools) for backend in snapshot.backends],
         "queue": {priority.name.lower(): waiting for priority, waiting in report.queue.items()},
         "waiters": [_waiter(waiter) for waiter in report.longest_waiters],
@@ -99,23 +78,29 @@ def describe(snapshot: Snapshot, history: History) -> dict[str, Any]:
     }
 
 
-def _condition(snapshot: Snapshot, recent: _Recent) -> Condition:
-    queue = snapshot.report.queue.values()
+def _condition(snapshot: Snapshot, samples: Sequence[Sample], ended: Endings) -> Condition:
+    tolerated = _TOLERATED_SHARE * (ended.on_time + ended.late + ended.refused + ended.failed)
     if snapshot.draining:
         return Condition.STOPPING
     if not any(backend.up for backend in snapshot.backends):
         return Condition.DOWN
-    if recent.failed > recent.tolerated:
+    if ended.failed > tolerated:
         return Condition.FAILING
-    # With no service levels nothing is ever late or refused, and an overload shows only as a queue.
-    backed_up = any(
-        each.demand_ratio > 1 and each.oldest_wait_s > _LONG_WAIT_S for each in snapshot.report.models
-    )
-    if backed_up or recent.refused + recent.late > recent.tolerated:
+    if ended.refused + ended.late > tolerated or any(each.is_backed_up for each in samples):
         return Condition.OVERLOADED
     if not all(backend.up for backend in snapshot.backends):
         return Condition.DEGRADED
-    return Condition.BUSY if any(waiting.requests for waiting in queue) else Condition.HEALTHY
+    if snapshot.report.demand_ratio > 1 or any(
+        each.demand_ratio > 1 or each.oldest_wait_s > _NOTICED_WAIT_S for each in samples
+    ):
+        return Condition.BUSY
+    return Condition.HEALTHY
+
+
+def _recent(history: History) -> dict[str, int]:
+    """Readers add these up, so no later count may join them."""
+    ended = Endings.total(history.latest(_RECENT_S))
+    return {name: getattr(ended, name) for name in ("on_time", "late", "refused", "failed")}
 
 
 def _model(model: ModelReport) -> dict[str, Any]:

@@ -17,20 +17,22 @@ const fact = (figure, words) => html("span", {}, html("b", {}, figure), ` ${word
 function pool(figures, named) {
   const used = figures.held_tokens + figures.unexplained_tokens;
   const peak = Math.max(used, figures.forecast_peak_tokens);
+  const kept = figures.resident_sessions ? Math.max(0, figures.pool_tokens - figures.free_tokens - peak) : 0;
   const share = (tokens) => percent(tokens / figures.pool_tokens);
   return [
-    bar(`${share(used)} in use, ${share(peak)} at the forecast peak`, figures.pool_tokens, [
+    bar(`${share(used)} in use, ${share(figures.free_tokens)} free`, figures.pool_tokens, [
       ["held", figures.held_tokens],
       ["foreign", figures.unexplained_tokens],
       ["forecast", peak - used],
+      ["kept", kept],
     ]),
     html(
       "p",
       { class: "facts" },
       named && html("b", {}, `Engine ${figures.engine}`),
-      fact(share(used), `of ${count(figures.pool_tokens)} tokens`),
+      fact(share(used), `of ${count(figures.pool_tokens)} tokens in use`),
       fact(share(peak), "at peak"),
-      fact(count(figures.admissible_prompt_tokens), "largest prompt that fits"),
+      fact(count(figures.free_tokens), "free"),
       fact(count(figures.running_requests), "running"),
       fact(duration(figures.prefill_backlog_s), "prefill backlog"),
       figures.preemptions != null && fact(count(figures.preemptions), "preemptions"),
@@ -46,16 +48,17 @@ function sessions(figures) {
   const size = Math.max(figures.pool_tokens, tier ?? 0);
   const words = `of ${count(size)} tokens ${tier ? "with the host tier " : ""}kept for sessions`;
   return [
-    bar(`${percent(kept / size)} ${words}`, size, [
-      ["held", kept - onHost],
-      ["forecast", onHost],
-    ]),
+    tier != null &&
+      bar(`${percent(kept / size)} ${words}`, size, [
+        ["kept", kept - onHost],
+        ["host", onHost],
+      ]),
     html(
       "p",
       { class: "facts" },
       fact(percent(kept / size), words),
       tier != null && fact(count(onHost), "in host memory alone"),
-      fact(count(residents), "resident"),
+      fact(count(residents), residents === 1 ? "resident session" : "resident sessions"),
       hitRate != null && fact(percent(hitRate), "hit rate"),
       hostHits > 0 && fact(percent(hostHits / (hostHits + figures.cache_hit_tokens)), "of hits from the host"),
     ),

@@ -16,7 +16,15 @@ export const html = (tag, attributes, ...children) => fill(document.createElemen
 export const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS(SVG, tag), attributes, children);
 
-export const show = (id, ...children) => document.getElementById(id).replaceChildren(...children.flat());
+/** Replaces what has changed. A section in which text is selected stands still, and says so. */
+export function show(id, ...children) {
+  const node = document.getElementById(id);
+  const selection = getSelection();
+  const isPaused = node.matches("main *") && !selection.isCollapsed && selection.containsNode(node, true);
+  node.classList.toggle("paused", isPaused);
+  const next = fill(node.cloneNode(), {}, children);
+  if (!isPaused && !next.isEqualNode(node)) node.replaceChildren(...next.childNodes);
+}
 
 export const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 
@@ -24,14 +32,21 @@ const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumFracti
 
 export const count = (number) => COMPACT.format(number).replace("K", "k");
 
+export const plural = (number, one, many = `${one}s`) => `${count(number)} ${number === 1 ? one : many}`;
+
 export const percent = (share) => `${Math.round(100 * share)}%`;
 
 export const gibibytes = (bytes) => `${(bytes / 2 ** 30).toFixed(1)} GiB`;
 
+const UNITS = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]];
+
+/** From a minute on, in its two largest units: "1 min 44 s". */
 export function duration(seconds) {
-  if (seconds < 1) return `${Math.round(1000 * seconds)} ms`;
-  if (seconds < 100) return `${Number(seconds.toFixed(seconds < 10 ? 1 : 0))} s`;
-  if (seconds < 6000) return `${Math.round(seconds / 60)} min`;
-  if (seconds < 172800) return `${Math.round(seconds / 3600)} h`;
-  return `${Math.round(seconds / 86400)} days`;
+  if (seconds < 0.9995) return `${Math.round(1000 * seconds)} ms`;
+  if (seconds < 10) return `${Number(seconds.toFixed(1))} s`;
+  const whole = Math.round(seconds);
+  const first = UNITS.findIndex(([, size]) => whole >= size);
+  const [[large, largeS], [small, smallS] = []] = UNITS.slice(first);
+  const rest = Math.floor((whole % largeS) / smallS);
+  return `${Math.floor(whole / largeS)} ${large}${rest ? ` ${rest} ${small}` : ""}`;
 }

@@ -9,7 +9,11 @@ const COLUMNS = 60;
 const LONGEST_BRIDGE_S = 10;
 
 const ofPool = (field) => (sample) => (sample.pool_tokens ? sample[field] / sample.pool_tokens : null);
+const taken = (sample) => (sample.pool_tokens ? 1 - sample.free_tokens / sample.pool_tokens : null);
+const keepsSessions = (sample) => sample.resident_sessions > 0;
 const field = (name) => (sample) => sample[name];
+/** With no service levels, not even the legend may say "on time". */
+const ending = (label, tone, value) => ({ label, tone, value, onlyIf: value });
 
 const TIMELINES = [
   {
@@ -18,6 +22,7 @@ const TIMELINES = [
     top: 1,
     draw: areas,
     series: [
+      { label: "With sessions", tone: "kept", value: taken, onlyIf: keepsSessions },
       { label: "Forecast", tone: "forecast", value: ofPool("forecast_peak_tokens") },
       { label: "In use", tone: "held", value: ofPool("used_tokens") },
     ],
@@ -36,6 +41,7 @@ const TIMELINES = [
     title: "Latency",
     format: duration,
     leastTop: 0.1,
+    roundUp: roundUpSeconds,
     draw: areas,
     series: [
       { label: "First token, p95", tone: "slow", value: field("first_token_p95_s") },
@@ -49,10 +55,12 @@ const TIMELINES = [
     leastTop: 2,
     draw: stackedColumns,
     series: [
-      { label: "On time", tone: "good", value: field("on_time") },
-      { label: "Late", tone: "warn", value: field("late") },
-      { label: "Refused", tone: "bad", value: field("refused") },
-      { label: "Failed", tone: "failed", value: field("failed") },
+      ending("Served", "held", field("unjudged")),
+      ending("On time", "good", (sample) => sample.on_time - sample.unjudged),
+      ending("Late", "warn", field("late")),
+      ending("Refused", "bad", field("refused")),
+      ending("Limited", "slow", field("limited")),
+      ending("Failed", "failed", field("failed")),
     ],
   },
 ];
@@ -63,7 +71,13 @@ function roundUp(value) {
   return power * [1, 2, 4, 6, 8, 10].find((step) => step * power >= value);
 }
 
-const topOf = (timeline, values) => timeline.top ?? roundUp(Math.max(timeline.leastTop, ...values));
+function roundUpSeconds(seconds) {
+  const unit = seconds > 3600 ? 3600 : seconds > 60 ? 60 : 1;
+  return unit * roundUp(seconds / unit);
+}
+
+const topOf = (timeline, values) =>
+  timeline.top ?? (timeline.roundUp ?? roundUp)(Math.max(timeline.leastTop, ...values));
 
 /** Runs of samples that one line may join: it must not suggest figures for a long gap. */
 function unbroken(samples) {
@@ -115,7 +129,8 @@ function stackedColumns(timeline, samples, x, windowS) {
   return { top, shapes };
 }
 
-function card(timeline, samples, now, windowS) {
+function card(all, samples, now, windowS) {
+  const timeline = { ...all, series: all.series.filter(({ onlyIf }) => !onlyIf || samples.some(onlyIf)) };
   const x = (sample) => WIDTH * (1 - (now - sample.at) / windowS);
   const { top, shapes } = timeline.draw(timeline, samples, x, windowS);
   const legend = timeline.series.map(({ label, tone }) => html("li", { class: tone }, label));
@@ -135,7 +150,7 @@ function card(timeline, samples, now, windowS) {
   );
 }
 
-export function showTimelines(history) {
+export function showTimelines({ history }) {
   const now = history.at(-1)?.at ?? 0;
   const windowS = Math.max(SHORTEST_WINDOW_S, now - (history[0]?.at ?? 0));
   show("timelines", TIMELINES.map((timeline) => card(timeline, history, now, windowS)));
