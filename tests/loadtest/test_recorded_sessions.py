@@ -71,6 +71,12 @@ def test_the_gates_log_keeps_a_sessions_pauses_and_not_its_waits(tmp_path, shape
     assert prefilled([first, second]) == [160, 160]
 
 
+def test_the_gates_log_keeps_the_ids_that_clients_sent(tmp_path):
+    rows = [logged(100, 160, 1), logged(104, 320, 1) | {"session_id": "0123456789ab"}]
+    results = play(write_json_lines(tmp_path / "log", rows))
+    assert [result.call.session_id for result in results] == [None, "0123456789ab"]
+
+
 def test_a_refused_turn_is_one_miss_and_its_session_goes_on(tmp_path):
     (path := tmp_path / "t").write_text("time,input,output,Session ID\n0,10,3000,\n1,100,1,a\n9,200,1,a\n")
     assert [result.answered for result in play(path, partial(Direct, cap=1))] == [True, False, True]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from dataclasses import replace
 
 import anthropic
 import pytest
@@ -22,7 +23,7 @@ def tenants(**team):
 
 async def line(gate, number):
     await eventually(lambda: len(gate.records) > number)
-    return json.loads(LineFormat().line(gate.records[number], 1_798_380_120, None))
+    return json.loads(LineFormat().line(replace(gate.records[number], arrived_at=1_798_380_119.5), None))
 
 
 async def test_a_rate_is_shared_by_a_tenants_keys_and_outlasts_a_reload(start_gate, engine):
@@ -111,7 +112,7 @@ async def test_a_refusals_line_says_why_and_the_client_is_told_nothing_of_others
     logged = await line(gate, 0)
     waiting.cancel()
     assert (logged["code"], logged["ttft_slo_s"]) == ("deadline_unreachable", 0.3)
-    assert logged["time"].startswith("2026-12-27T14:01:")
+    assert logged["time"] == "2026-12-27T14:01:59.500+00:00"
     assert (logged["queued_ahead"], logged["running"]) == (0, 1)
     assert logged["pool_usage"] > 0
     assert logged["predicted_wait_s"] >= 0

@@ -32,7 +32,7 @@ def test_a_line_gives_the_price_the_wait_and_the_reason(observed):
     assert datetime.fromisoformat(served.pop("time")).timestamp() == pytest.approx(
         served["arrived_at"], abs=0.002
     )
-    assert served.pop("arrived_at") == pytest.approx(refused["arrived_at"] - 5.5, abs=2)
+    assert served.pop("arrived_at") == pytest.approx(COMPLETED.arrived_at, abs=1e-5)
     assert served == {
         "kvgate_log": 1,
         "request_id": "request-1",
@@ -70,7 +70,7 @@ def test_shared_prefixes_show_as_equal_hashes(observed):
 
 def test_hashes_mean_nothing_outside_their_process():
     record = replace(COMPLETED, cost=priced(range(8)))
-    one, other = (json.loads(LineFormat().line(record, 0, None))["prefix"] for _ in range(2))
+    one, other = (json.loads(LineFormat().line(record, None))["prefix"] for _ in range(2))
     assert one != other
 
 
@@ -111,6 +111,17 @@ async def test_lines_wait_for_a_full_disk(tmp_path, caplog, recovers):
         sink.redirect(str(tmp_path / "log"))
     assert sink.close(timeout_s=30) == (0 if recovers else 3)
     assert not recovers or (tmp_path / "log").read_text() == "line\n" * 3
+
+
+async def test_a_non_blocking_pipe_that_is_full_is_only_slow(caplog):
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    sink, lines = LogSink(None, stream=writing), b"line\n" * 200_000
+    sink.write(lines)
+    with open(reading, "rb") as reader:  # noqa: ASYNC230
+        assert await asyncio.to_thread(reader.read, len(lines)) == lines
+    assert (sink.close(timeout_s=30), caplog.text) == (0, "")
+    os.close(writing)
 
 
 def test_the_log_follows_rotation(observed, tmp_path):

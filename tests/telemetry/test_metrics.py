@@ -8,7 +8,7 @@ import pytest
 
 from kvgate.telemetry.log import OTHERS
 from kvgate.telemetry.settings import LogSettings
-from kvgate.telemetry.traffic_metrics import MAX_TENANTS
+from kvgate.telemetry.traffic_metrics import MAX_TENANTS, MAX_TIMED_PAIRS
 from kvgate_policies.cost import Cost, Prompt
 from kvgate_policies.decisions import Reason
 from kvgate_policies.request import Outcome, Usage, Wait
@@ -17,6 +17,7 @@ from tests.telemetry.examples import BACKED_UP, COMPLETED, DOWN, POOL, POOL_ID, 
 
 DOCS = Path(__file__).parents[2] / "docs" / "metrics.md"
 OF_BACKEND = {"backend_host": gethostname(), "backend": POOL_ID.backend}
+OF_PAIR = {"tenant": "default", "model": "model"}
 OF_POOL = OF_BACKEND | {"engine": "0"}
 
 
@@ -51,8 +52,8 @@ def test_a_completed_request_is_counted(observed):
     assert observed.value("kvgate_waived_total", reason="deadline_unreachable") == 1
     assert observed.value("kvgate_slices_total") == 4
     assert observed.value("kvgate_split_parts_total") == 3
-    assert observed.value("kvgate_queue_wait_seconds_sum", priority="standard") == 0.25
-    assert observed.value("kvgate_inter_token_seconds_sum") == 0.05
+    assert observed.value("kvgate_queue_wait_seconds_sum", **OF_PAIR, priority="standard") == 0.25
+    assert observed.value("kvgate_inter_token_seconds_sum", **OF_PAIR) == 0.05
     assert observed.value("kvgate_tokens_total", model="model", tenant="default", kind="answer") == 101
 
 
@@ -114,6 +115,24 @@ def test_tenants_beyond_the_limit_share_one_series(observed):
     observed.finish(tenant="tenant-0")
     assert observed.value("kvgate_tokens_total", model="model", tenant="tenant-0", kind="prompt") == 2 * 1000
     assert observed.value("kvgate_tokens_total", model="model", tenant=OTHERS, kind="prompt") == 50 * 1000
+
+
+def test_a_bucket_includes_its_bound_and_all_below(observed):
+    for duration_s in (0.6, 1, 1.5, 9000):
+        observed.finish(duration_s=duration_s)
+    name = "kvgate_request_duration_seconds_bucket"
+    assert [observed.value(name, **OF_PAIR, le=le) for le in ("0.5", "1.0", "600.0", "+Inf")] == [0, 2, 3, 4]
+
+
+def test_latency_loses_the_tenants_name_before_the_models(observed):
+    for number in range(MAX_TIMED_PAIRS + 5):
+        observed.finish(tenant=f"tenant-{number}")
+    for number in range(20):
+        observed.finish(model=f"model-{number}")
+    observed.finish(tenant="tenant-0")
+    pairs = [("tenant-0", "model"), (OTHERS, "model"), (OTHERS, "model-0"), (OTHERS, OTHERS)]
+    name = "kvgate_request_duration_seconds_count"
+    assert [observed.value(name, tenant=tenant, model=model) for tenant, model in pairs] == [2, 5, 1, 11]
 
 
 async def test_a_tenants_name_cannot_break_the_page(observed, admin):

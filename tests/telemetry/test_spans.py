@@ -107,7 +107,7 @@ async def test_a_refusal_and_a_failure_say_why(traced, collector):
     traced(OTEL_SERVICE_NAME="front")
     start, exporter = span_starter(), span_exporter()
     for record in (REFUSED, replace(COMPLETED, status=502, failure_code="backend_failed", tenant="\udcff")):
-        exporter.export(replace(record, span=start(None)), 100.0)
+        exporter.export(replace(record, span=start(None)))
     await asyncio.to_thread(exporter.close)
     await eventually(lambda: len(collector.spans) == 2)
     assert {(attributes(span)["error.type"], span.status.code) for span in collector.spans} == {

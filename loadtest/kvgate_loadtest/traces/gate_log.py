@@ -34,6 +34,7 @@ class _Line(msgspec.Struct, rename=column_key):
     span_tokens: Annotated[int, msgspec.Meta(gt=0)] = SPAN_TOKENS
     prefix: list[int] = []
     session: str | None = None
+    session_id: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{12}\Z")] | None = None
     duration_s: Annotated[float, msgspec.Meta(ge=0)] | None = None
 
 
@@ -75,6 +76,7 @@ class GateLogRows:
             link=Link(line.session, line.session, line.duration_s)
             if line.session and sequences == 1
             else None,
+            session_id=line.session_id,
         )
         return [call] * min(sequences, 65_536)
 

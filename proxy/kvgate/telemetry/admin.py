@@ -1,13 +1,17 @@
 """The admin port: `/metrics`, `/status` and the status page. Nothing here changes the gate."""
 
+import asyncio
 import ipaddress
+from dataclasses import dataclass
 from importlib.resources import files
 from urllib.parse import urlsplit
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from prometheus_client import Metric
 from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
 
 from kvgate.telemetry.hub import Telemetry
 from kvgate.telemetry.record import public_id
@@ -21,10 +25,20 @@ _HEADERS = {
 }
 
 
+@dataclass(frozen=True)
+class _Collected(Collector):
+    metrics: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.metrics
+
+
 def admin_app(telemetry: Telemetry, loopback_only: bool) -> web.Application:
     async def metrics(request: web.Request) -> web.Response:
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-        return web.Response(body=encode(telemetry.registry), headers={"Content-Type": content_type})
+        # With many tenants the text takes tens of milliseconds, and only the figures need the loop.
+        body = await asyncio.to_thread(encode, _Collected(list(telemetry.registry.collect())))
+        return web.Response(body=body, headers={"Content-Type": content_type})
 
     async def status(request: web.Request) -> web.Response:
         name = request.query.get("waiter", "").strip()

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
-from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
+from prometheus_client import CollectorRegistry, ProcessCollector
 
 from kvgate.backends.status import BackendStatus
 from kvgate.telemetry.history import SAMPLE_EVERY_S, History
@@ -57,9 +57,9 @@ class Telemetry:
         self._settings = settings
         self._logs_requests = log.requests
 
-        disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
-        self._traffic = TrafficMetrics(self.registry)
+        self._traffic = TrafficMetrics()
+        self.registry.register(self._traffic)
         self.registry.register(StateCollector(self.snapshot))
         ProcessCollector(registry=self.registry)
 
@@ -78,9 +78,9 @@ class Telemetry:
         self._traffic.count(record, ending, on_time)
         self.history.note(record, ending, on_time, now)
         if self._logs_requests:
-            self._log(record, now, on_time)
+            self._log(record, on_time)
         if self._spans is not None:
-            self._spans.export(record, now)
+            self._spans.export(record)
 
     @property
     def is_writing_log(self) -> bool:
@@ -118,13 +118,13 @@ class Telemetry:
         if self._spans is not None:
             self._spans.close()
 
-    def _log(self, record: RequestRecord, now: float, on_time: bool | None) -> None:
+    def _log(self, record: RequestRecord, on_time: bool | None) -> None:
         if self._sink.has_room:
-            self._sink.write(self._format.line(record, now, on_time))
+            self._sink.write(self._format.line(record, on_time))
             return
         if not self._summaries:
             logger.warning(
                 "The log is behind, so requests are summed by tenant, key and model until it has room."
             )
-        self._summaries.add(record, now)
+        self._summaries.add(record)
         self._summarised_lines += 1

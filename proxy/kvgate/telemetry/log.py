@@ -7,14 +7,14 @@ with the process, so that nobody can test a guess at a prompt against the log.
 import hashlib
 import os
 import re
-from datetime import UTC, datetime
+import time
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
 
-from kvgate.telemetry.record import RequestRecord
+from kvgate.telemetry.record import PRIORITY_NAMES, RequestRecord
 from kvgate_policies.cost import Cost
-from kvgate_policies.request import Priority
 
 FORMAT_VERSION = 1
 MAX_TEXT_CHARS = 128
@@ -22,7 +22,7 @@ OTHERS = "(other)"
 _MAX_PAYERS = 50_000
 _SPAN_TOKENS = 512
 _MAX_SPANS = 256
-_PRIORITY_NAMES = {priority: priority.name.lower() for priority in Priority}
+_REMEMBERED_SPANS = 16_384
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")
 
 
@@ -117,12 +117,12 @@ class Summaries:
     def __bool__(self) -> bool:
         return bool(self._lines)
 
-    def add(self, record: RequestRecord, ended_at: float) -> None:
+    def add(self, record: RequestRecord) -> None:
         payer, used = Payer(printable(record.tenant), record.key_id, printable(record.model)), record.used
         if payer not in self._lines and len(self._lines) >= _MAX_PAYERS:  # Clients may name their own tenant.
             payer = Payer(OTHERS, None, OTHERS)
         if (line := self._lines.get(payer)) is None:
-            at = _to_microsecond(ended_at - record.duration_s)
+            at = _to_microsecond(record.arrived_at)
             line = SummaryLine(
                 FORMAT_VERSION, "summary", at, _for_people(at), payer.tenant, payer.model, 0, 0, 0
             )
@@ -146,25 +146,28 @@ def printable(text: str) -> str:
 class LineFormat:
     def __init__(self) -> None:
         self._encode = msgspec.json.Encoder().encode
-        self._keyed = hashlib.blake2s(key=os.urandom(32), digest_size=6)  # 48 bits survive any JSON reader
+        # BLAKE2 may take its key as a prefix, which saves a block. 48 bits survive any JSON reader.
+        self._keyed = hashlib.blake2s(os.urandom(32), digest_size=6)
+        # Each turn of a session repeats the spans of the last.
+        self._disguise = lru_cache(_REMEMBERED_SPANS)(self._keyed_hash)
 
-    def line(self, record: RequestRecord, ended_at: float, on_time: bool | None) -> bytes:
-        arrived_at, used = ended_at - record.duration_s, record.used
+    def line(self, record: RequestRecord, on_time: bool | None) -> bytes:
+        used = record.used
         line = LogLine(
             FORMAT_VERSION,
-            _to_microsecond(arrived_at),
+            _to_microsecond(record.arrived_at),
             printable(record.request_id),
             record.route,
             printable(record.model),
             printable(record.tenant),
-            _PRIORITY_NAMES[record.priority],
+            PRIORITY_NAMES[record.priority],
             record.streamed,
             record.ending,
             used.prompt,
             used.answer,
             _to_microsecond(record.wait_s),
             _to_microsecond(record.duration_s),
-            time=_for_people(arrived_at),
+            time=_for_people(record.arrived_at),
             key_id=record.key_id,
             session_id=record.session_id,
             status=record.status,
@@ -209,9 +212,9 @@ class LineFormat:
         stride = -(-_SPAN_TOKENS // cost.hash_block_tokens)
         if cost.prompts and len(prefix := cost.prompts[0].block_hashes) >= stride:
             line.span_tokens = stride * cost.hash_block_tokens
-            line.prefix = [self._disguise(span) for span in prefix[stride - 1 : stride * _MAX_SPANS : stride]]
+            line.prefix = list(map(self._disguise, prefix[stride - 1 : stride * _MAX_SPANS : stride]))
 
-    def _disguise(self, number: int) -> int:
+    def _keyed_hash(self, number: int) -> int:
         keyed = self._keyed.copy()
         keyed.update(b"%d" % number)
         return int.from_bytes(keyed.digest())
@@ -228,7 +231,12 @@ def _explain_refusal(line: LogLine, record: RequestRecord) -> None:
 
 
 def _for_people(at: float) -> str:
-    return datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")
+    return f"{_to_the_second(int(at))}.{int(at % 1 * 1000):03}+00:00"
+
+
+@lru_cache(maxsize=1024)
+def _to_the_second(at: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(at))
 
 
 def _to_microsecond(seconds: float) -> float:

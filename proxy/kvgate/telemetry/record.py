@@ -1,6 +1,7 @@
 """What happened to one request. The handler fills it in, and hands it to `Telemetry.finish`."""
 
 import hashlib
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -24,6 +25,7 @@ class Ending(StrEnum):
     INVALID = "invalid"
 
 
+PRIORITY_NAMES = {priority: priority.name.lower() for priority in Priority}
 _ENDINGS = {outcome: Ending[outcome.name] for outcome in Outcome}
 _NO_LEVELS = Slo()
 _TENANT_LIMITS = (Reason.CONCURRENCY_LIMIT, Reason.REQUEST_RATE_LIMIT, Reason.TOKEN_RATE_LIMIT)
@@ -57,10 +59,12 @@ class SpanIds(NamedTuple):
 
 @dataclass(slots=True)
 class RequestRecord:
-    """Every time is in seconds from the request's arrival. Client text is cut to length later."""
+    """Moments are in seconds from the request's arrival. Client text is cut to length later."""
 
     request_id: str
     route: str
+    arrived_at: float = field(default_factory=time.time)
+    """Unix time. Telemetry may be told long after `duration_s`, as it is of a background response."""
     model: str = ""
     asked_model: str = ""
     """What the client called it, which may be no model at all, and so is never a label."""

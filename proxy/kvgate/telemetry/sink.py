@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import select
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -90,7 +91,11 @@ class LogSink:
             self._batch = bytes(batch)
         self._follow_destination()
         while self._batch_offset < len(self._batch):
-            self._batch_offset += os.write(self._descriptor, self._batch[self._batch_offset :])
+            try:
+                self._batch_offset += os.write(self._descriptor, self._batch[self._batch_offset :])
+            except BlockingIOError:  # Whoever shares a standard stream may have made it non-blocking.
+                (poller := select.poll()).register(self._descriptor, select.POLLOUT)
+                poller.poll()
         self._written_bytes += len(self._batch)
         self._batch, self._batch_offset, self.is_failing = b"", 0, False
 

@@ -18,7 +18,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from opentelemetry.util.types import AttributeValue
 
 from kvgate.telemetry.log import printable
-from kvgate.telemetry.record import Ending, RequestRecord, SpanIds
+from kvgate.telemetry.record import PRIORITY_NAMES, Ending, RequestRecord, SpanIds
 from kvgate.telemetry.sink import LAST_FLUSH_S
 from kvgate.telemetry.tracing import BadTracingVariable, otlp_variable
 
@@ -68,10 +68,10 @@ class SpanExporter:
         except ValueError as error:
             raise BadTracingVariable(str(error)) from None
 
-    def export(self, record: RequestRecord, ended_at: float) -> None:
+    def export(self, record: RequestRecord) -> None:
         if (ids := record.span) is None or not ids.flags & TraceFlags.SAMPLED:
             return
-        arrived_at, flags = ended_at - record.duration_s, TraceFlags(ids.flags)
+        arrived_at, flags = record.arrived_at, TraceFlags(ids.flags)
         moments = {"sent": record.sent_s, "first_token": record.first_token_s}
         has_failed = record.ending is Ending.FAILED or (record.status or 0) >= 500
         span = ReadableSpan(
@@ -84,7 +84,7 @@ class SpanExporter:
             kind=SpanKind.SERVER,
             status=Status(StatusCode.ERROR if has_failed else StatusCode.UNSET),
             start_time=_ns(arrived_at),
-            end_time=_ns(ended_at),
+            end_time=_ns(arrived_at + record.duration_s),
             instrumentation_scope=_SCOPE,
         )
         self._processor.on_end(span)
@@ -124,7 +124,7 @@ def _attributes(record: RequestRecord) -> dict[str, AttributeValue]:
         "kvgate.request_id": printable(record.request_id),
         "kvgate.session_id": record.session_id,
         "kvgate.tenant": printable(record.tenant),
-        "kvgate.priority": record.priority.name.lower(),
+        "kvgate.priority": PRIORITY_NAMES[record.priority],
         "kvgate.outcome": record.ending.value,
         "kvgate.backend": record.pool.backend if record.pool else None,
         "kvgate.wait_s": record.wait_s,
