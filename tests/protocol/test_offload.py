@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from kvgate.protocol.errors import GateError
-from kvgate.protocol.offload import in_process, is_light
+from kvgate.protocol.offload import in_process, is_light, is_quick
 from kvgate.routes.loose import parse_object
 
 
@@ -14,6 +14,9 @@ def test_weight_goes_by_values_as_well_as_bytes():
     assert is_light(b'"' + b"a" * 2_000_000 + b'"')
     assert not is_light(b"[" + b"1," * 200_000 + b"1]")
     assert not is_light(b'"' + b"a" * 5_000_000 + b'"')
+    assert is_quick(b'"' + b"a" * 1_000_000 + b'"')
+    assert not is_quick(b"[" + b"{}," * 10_000 + b"1]")
+    assert not is_quick(b'"' + b"a" * 2_000_000 + b'"')
 
 
 async def test_results_and_refusals_come_back():

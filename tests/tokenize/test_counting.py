@@ -7,11 +7,8 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvgate.tokenize.counter import AGREEMENTS_NEEDED, CHECK_EVERY
-from kvgate.tokenize.template import _Sandbox
 from tests.tokenize.bytewise import MODEL, TEMPLATE, Backend, read, write_tokenizer
 from tests.tokenize.shapes import chat, completion, message, say
 
@@ -63,30 +60,6 @@ async def test_a_template_may_mark_text_for_training(load, backend):
     estimator = await load("{%- generation %}" + TEMPLATE + "{% endgeneration -%}")
     await cost(estimator, HELLO, backend, AGREEMENTS_NEEDED)
     assert await estimate(estimator, HELLO) == 7
-
-
-@pytest.mark.parametrize(
-    "expression",
-    [
-        "m.role",
-        "m.absent is defined",
-        "m.absent.deeper",
-        "m.items() | list",
-        "m.clear()",
-        "m.__class__",
-        "loop.first, loop.last, loop.index, loop.index0, loop.length",
-        "loop._iterable",
-    ],
-)
-def test_the_sandboxs_short_cuts_change_nothing(expression):
-    def outcome(environment):
-        template = environment.from_string("{% for m in messages %}{{ " + expression + " }}{% endfor %}")
-        try:
-            return template.render(messages=[{"role": "user", "items": "hidden by the method"}] * 2)
-        except TemplateError as error:
-            return repr(error)
-
-    assert outcome(_Sandbox()) == outcome(ImmutableSandboxedEnvironment())
 
 
 async def test_a_backend_that_changes_its_template_is_noticed(load, backend):

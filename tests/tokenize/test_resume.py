@@ -20,6 +20,7 @@ END = "<|end|>"
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }} {{ m.content }}<|end|>\n{% endfor %}"
 # As Qwen's does with reasoning, this one writes a message otherwise once another follows it.
 REWRITING = "{% for m in messages %}{{ m.content if loop.last else m.content[::2] }}<|end|>{% endfor %}"
+FRAME = {"before": [1, 2], "after": [3]}
 PIECES = ["a", "b", "ab", " ", "  ", "\n", "é", "\u0101", "\x01", "🙂", END, "<|end", "|>", "<", "<x>", "x"]
 
 
@@ -37,6 +38,16 @@ def write_merging_tokenizer(folder, template, tokens, *, metaspace=False):
     for text in [*map("".join, model["merges"]), "▁"]:
         model["vocab"][text] = len(model["vocab"])
     fields["added_tokens"] = [token | {"id": len(model["vocab"]) + at} for at, token in enumerate(tokens)]
+    frame = {name: {"id": name, "ids": ids, "tokens": [name] * len(ids)} for name, ids in FRAME.items()}
+    single = [{"SpecialToken": {"id": name, "type_id": 0}} for name in FRAME]
+    single.insert(1, {"Sequence": {"id": "A", "type_id": 0}})
+    pair = [*single, {"Sequence": {"id": "B", "type_id": 1}}]
+    fields["post_processor"] = {
+        "type": "TemplateProcessing",
+        "single": single,
+        "pair": pair,
+        "special_tokens": frame,
+    }
     if metaspace:
         fields["pre_tokenizer"] = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first"}
     (folder / "tokenizer.json").write_text(json.dumps(fields))
@@ -56,8 +67,8 @@ def roomy_memo(monkeypatch):
     monkeypatch.setattr(memo, "_memo", memo.Memo(mmap(-1, 16 << 20)))
 
 
-def query(texts):
-    return {"messages": [say("user", text) for text in texts], "add_special_tokens": False}
+def query(texts, special=False):
+    return {"messages": [say("user", text) for text in texts], "add_special_tokens": special}
 
 
 texts = st.lists(st.sampled_from(PIECES), max_size=8).map("".join)
@@ -77,17 +88,17 @@ reusing_fixtures = settings(suppress_health_check=list(HealthCheck), deadline=No
 )
 def test_ids_equal_a_count_from_scratch(tmp_path, template, tokens, metaspace):
     folder = write_merging_tokenizer(tmp_path, template, tokens, metaspace=metaspace)
-    (resumed,), (scratch,) = load_tokenizers(folder), load_tokenizers(folder)
-    assert resumed._separator == END
-    scratch._separator = None
+    (local,) = load_tokenizers(folder)
+    assert local._separator == END
 
     @reusing_fixtures
-    @given(edits)
-    def each_turn(turns):
+    @given(edits, st.booleans())
+    def each_turn(turns, special):
         history = []
         for kept, new in turns:
             history = history[:kept] + new
-            assert resumed.ids(query(history)).tolist() == scratch.ids(query(history)).tolist()
+            text = local._templates["default"].render(query(history))
+            assert local.ids(query(history, special)) == local._encode(text, special)
 
     each_turn()
 
@@ -119,16 +130,17 @@ def test_no_cut_is_made_at_a_token_that_depends_on_its_neighbours(tokens):
     assert resume.separator_in(f"Hi{END}", tokens) is None
 
 
-def test_only_what_is_new_is_encoded_unless_the_salt_differs(tmp_path, roomy_memo):
+@pytest.mark.parametrize("special", [False, True])
+def test_only_what_is_new_is_encoded_unless_the_salt_differs(tmp_path, roomy_memo, special):
     (tokenizer,) = load_tokenizers(write_merging_tokenizer(tmp_path, TEMPLATE, [added(END)]))
     encoded, encode = [], tokenizer._encode
     tokenizer._encode = lambda text, special: encoded.append(text) or encode(text, special)
     history = [f"message {number}" for number in range(20)]
-    tokenizer.ids(query(history), "salt")
+    tokenizer.ids(query(history, special), "salt")
     encoded.clear()
-    tokenizer.ids(query([*history, "news"]), "salt")
+    tokenizer.ids(query([*history, "news"], special), "salt")
     assert "".join(encoded) == f"{END}\nu news{END}\n"
-    tokenizer.ids(query(history), "another salt")
+    tokenizer.ids(query(history, special), "another salt")
     assert "message 0" in "".join(encoded)
 
 
@@ -161,3 +173,25 @@ async def test_the_estimator_resumes_a_conversation(make_estimator, tmp_path, ro
     first = await bytes_added()
     assert first > 0
     assert [await bytes_added(), await bytes_added(cache_salt="mine")] == [0, first]
+
+
+async def test_a_turn_goes_to_a_thread_only_if_much_is_new_or_it_has_many_values(
+    make_estimator, tmp_path, roomy_memo, monkeypatch
+):
+    estimator = make_estimator(tokenizer=write_merging_tokenizer(tmp_path, TEMPLATE, [added(END)]))
+    model = MODEL._replace(max_model_len=10**6, hash_block_tokens=256)
+    await asyncio.to_thread(estimator.prepare(model).finished.wait)
+    jobs, submit = [], estimator._threads.submit
+    monkeypatch.setattr(estimator._threads, "submit", lambda *job: jobs.append(job) or submit(*job))
+
+    async def hops(*messages, **fields):
+        jobs.clear()
+        cost = await estimator.count(await read(estimator, chat(*messages, **fields)), model, None)
+        assert cost.prompts[0].block_hashes
+        return len(jobs)
+
+    history = [say("user", f"{number} " * 500) for number in range(50)]
+    assert await hops(*history) == 1
+    assert await hops(*history, say("user", "News")) == 0
+    assert await hops(*history, say("user", "x" * 20_000)) == 1
+    assert await hops(*history, unread=[0] * 20_000) == 2

@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 
 INLINE_BYTES = 16 << 10
 """So little JSON that a hop to a thread would cost more than the work."""
+_QUICK_BYTES = 1 << 20
 _LIGHT_BYTES = 4 << 20
 _LIGHT_VALUES = 150_000
 
@@ -27,16 +28,26 @@ _LIGHT_VALUES = 150_000
 _process_slots = ThreadPoolExecutor(2, thread_name_prefix="kvgate-offload")
 
 
+def is_quick(document: bytes) -> bool:
+    """Whether working through its values takes no longer than it may for `INLINE_BYTES` of them."""
+    return _is_within(document, _QUICK_BYTES, INLINE_BYTES)
+
+
 def is_light(document: bytes) -> bool:
-    """Whether parsing it holds the GIL only briefly. Small values cost far more than long strings."""
-    if len(document) <= _LIGHT_VALUES:
+    """Whether parsing it holds the GIL only briefly."""
+    return _is_within(document, _LIGHT_BYTES, _LIGHT_VALUES)
+
+
+def _is_within(document: bytes, most_bytes: int, most_values: int) -> bool:
+    """Small values cost far more than long strings."""
+    if len(document) <= most_values:
         return True
-    if len(document) > _LIGHT_BYTES:
+    if len(document) > most_bytes:
         return False
-    import numpy as np  # Many times quicker than `bytes.count`, but too slow an import for each worker.
+    import numpy as np  # Many times quicker than `bytes.count`, but too slow an import for each job.
 
     data = np.frombuffer(document, np.uint8)
-    return bool(sum(np.count_nonzero(data == mark) for mark in b",[{") <= _LIGHT_VALUES)
+    return bool(sum(np.count_nonzero(data == mark) for mark in b",[{") <= most_values)
 
 
 async def in_process(function: Callable[..., Result], *args: object) -> Result:

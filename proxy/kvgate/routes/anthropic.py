@@ -25,6 +25,7 @@ def _source(request: ParsedRequest, fields: dict[str, Any]) -> Source:
     turns = as_objects(fields.get("messages"))
     system = fields.get("system")
     opening = system if isinstance(system, str) else _system_text(system)
+    system_turns = [turn for turn in turns if turn.get("role") == "system"]
     messages = _system_message(opening)
     for turn in turns:
         messages += _translate_turn(turn)
@@ -32,7 +33,7 @@ def _source(request: ParsedRequest, fields: dict[str, Any]) -> Source:
     thinks = as_object(fields.get("thinking")).get("type") not in ("disabled", "between_tools")
     options = template_options(
         {
-            "tools": [_translate_tool(tool) for tool in _tools_in_force(fields, turns)],
+            "tools": [_translate_tool(tool) for tool in _tools_in_force(fields, system_turns)],
             "chat_template_kwargs": fields.get("chat_template_kwargs"),
             "reasoning_effort": as_object(fields.get("output_config")).get("effort") if thinks else "none",
         }
@@ -40,7 +41,7 @@ def _source(request: ParsedRequest, fields: dict[str, Any]) -> Source:
     source = chat_source(request, messages, options)
     # The server chooses the effort that stands for no thinking, and whether unusable tools are shown.
     source.faithful = thinks and as_object(fields.get("tool_choice")).get("type") != "none"
-    if any(turn.get("role") == "system" for turn in turns):
+    if system_turns:
         assert isinstance(source.query, dict)
         source.second_query = source.query | {"messages": _system_first(source.query["messages"])}
     return source
@@ -105,29 +106,29 @@ def _translate_turn(turn: dict[str, Any]) -> list[Message]:
 
 
 def _translate_result(block: dict[str, Any]) -> list[Message]:
-    items = as_objects(block.get("content"))
-    text = as_text(block.get("content")) or "\n".join(texts_of(items))
+    given, call_id = block.get("content"), block.get("tool_use_id") or ""
+    if isinstance(given, str):
+        return [{"role": "tool", "tool_call_id": call_id, "content": given}]
+    items = as_objects(given)
+    text = "\n".join(texts_of(items))
     references = [
         {"type": "tool_reference", "name": item.get("tool_name") or item.get("name")}
         for item in items
         if item.get("type") == "tool_reference"
     ]
     content = [*references, {"type": "text", "text": text}] if references and text else references or text
-    messages: list[Message] = [
-        {"role": "tool", "tool_call_id": block.get("tool_use_id") or "", "content": content}
-    ]
+    messages: list[Message] = [{"role": "tool", "tool_call_id": call_id, "content": content}]
     if images := [item for item in items if item.get("type") == "image"]:
         messages.append({"role": "user", "content": images})
     return messages
 
 
-def _tools_in_force(fields: dict[str, Any], turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _tools_in_force(fields: dict[str, Any], system_turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The declared tools, after the additions and removals that system turns make."""
     declared = as_objects(fields.get("tools"))
     changes = [
         block
-        for turn in turns
-        if turn.get("role") == "system"
+        for turn in system_turns
         for block in as_objects(turn.get("content"))
         if block.get("type") in ("tool_addition", "tool_removal")
     ]

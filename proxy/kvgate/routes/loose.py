@@ -24,18 +24,20 @@ _BOOL_BY_TEXT = dict.fromkeys(("1", "on", "t", "true", "y", "yes"), True) | dict
 _decode = msgspec.json.Decoder().decode
 
 
-def parse_object(body: bytes) -> tuple[dict[str, Any], bool]:
-    """The body's fields, the last of any duplicates winning, and whether it is standard JSON."""
-    standard = True
+def parse_json(document: bytes | str) -> tuple[Any, bool]:
+    """Its value, the last of any duplicate keys winning, and whether it is standard JSON."""
     try:
-        fields = _decode(body)
+        return _decode(document), True
     except ValueError:
         # Python also takes NaN, 1e999, lone surrogates, a byte order mark and UTF-16.
-        standard = False
-        try:
-            fields = json.loads(body)
-        except ValueError as error:
-            raise GateError(400, "invalid_json", f"The request body is not valid JSON: {error}.") from None
+        return json.loads(document), False
+
+
+def parse_object(body: bytes) -> tuple[dict[str, Any], bool]:
+    try:
+        fields, standard = parse_json(body)
+    except ValueError as error:
+        raise GateError(400, "invalid_json", f"The request body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
         raise GateError(400, "invalid_json", "The request body must be a JSON object.")
     return fields, standard

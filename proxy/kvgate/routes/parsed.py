@@ -112,6 +112,8 @@ class ParsedRequest:
     media_items: int = 0
     media_bytes: int = 0
 
+    is_quick: bool = False
+    """Set by the estimator: the body has so few values that a hop to a thread is not worth its cost."""
     token_ids: TokenIds | None = None
     """Set by the estimator when the cost is `sliceable`."""
     will_be_rejected: bool = False

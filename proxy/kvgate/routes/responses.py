@@ -44,8 +44,13 @@ def _source(request: ParsedRequest, fields: dict[str, Any]) -> Source:
     messages: list[Message] = []
     if instructions := as_text(fields.get("instructions")):
         messages.append({"role": "system", "content": instructions})
+    # The server words these itself, so they go by their size.
+    untranslated = []
     for item in items:
-        _add_item(messages, item)
+        if (kind := _type(item)) in _KNOWN_TYPES:
+            _add_item(messages, item, kind)
+        else:
+            untranslated.append(item)
 
     last = items[-1] if items else {}
     unfinished = last.get("status") in ("in_progress", "incomplete") and _type(last) in (
@@ -67,8 +72,6 @@ def _source(request: ParsedRequest, fields: dict[str, Any]) -> Source:
     source = chat_source(request, messages, options)
     source.faithful = not (tools and fields.get("tool_choice") == "none")
 
-    # The server words these itself, so they go by their size.
-    untranslated = [item for item in items if _type(item) not in _KNOWN_TYPES]
     untranslated += [tool for tool in tools if tool.get("type") not in ("function", "namespace", "custom")]
     untranslated += as_objects(fields.get("previous_input_messages"))
     if untranslated:
@@ -84,8 +87,7 @@ def _type(item: dict[str, Any]) -> object:
     return item.get("type") or "message"
 
 
-def _add_item(messages: list[Message], item: dict[str, Any]) -> None:
-    kind = _type(item)
+def _add_item(messages: list[Message], item: dict[str, Any], kind: object) -> None:
     if kind in _CALL_TYPES:
         call = {"id": item.get("call_id"), "type": "function", "function": _called_function(item)}
         _assistant_turn(messages, lacking=None).setdefault("tool_calls", []).append(call)
@@ -94,9 +96,9 @@ def _add_item(messages: list[Message], item: dict[str, Any]) -> None:
     elif kind == "reasoning":
         thought = _first_text(item.get("content") or item.get("summary"))
         _assistant_turn(messages, lacking="reasoning")["reasoning"] = thought
-    elif kind == "message" and item.get("role") == "assistant":
+    elif item.get("role") == "assistant":
         _assistant_turn(messages, lacking="content")["content"] = _first_text(item.get("content"))
-    elif kind == "message":
+    else:
         messages.append({"role": item.get("role"), "content": item.get("content")})
 
 

@@ -19,7 +19,7 @@ from cachetools import LRUCache
 
 from kvgate.protocol.offload import INLINE_BYTES, in_process, is_light
 from kvgate.routes.loose import encode, pack, parse_object
-from kvgate.routes.parsed import Query, Source, TokenIds
+from kvgate.routes.parsed import ParsedRequest, Query, Source, TokenIds
 from kvgate.tokenize.images import ImageTokens, load_image_tokens
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ AGREEMENTS_NEEDED = 3
 CHECK_EVERY = 500
 _DISTRUST_REQUESTS = 200
 _MAX_KINDS = 1024
-_INLINE_MESSAGES = 1024
+_INLINE_MESSAGES = 512
 # Hardly any text is this sparse, so a longer one is over the context and not worth a count here.
 _MOST_BYTES_PER_TOKEN = 12
 _THREAD_REPLY_BYTES = 2 << 20
@@ -126,13 +126,13 @@ class Counter:
         ids = local.ids(source.query, cache_salt) if record and record.spend_trust() else None
         return Count(len(ids), ids, sure=True) if ids is not None and self._is_plain(ids) else None
 
-    async def count(self, source: Source, cache_salt: str | None, tokenize: Tokenize | None) -> Count | None:
-        """The best count to be had, or None."""
+    async def count(self, request: ParsedRequest, source: Source, tokenize: Tokenize | None) -> Count | None:
+        """The best count to be had of one of a request's sources, or None."""
         if source.is_counted:
             return Count(source.most_tokens, source.ids, sure=True)
         unsure = None  # The backend's template may refuse a query that the local one takes.
         for query in filter(None, (source.query, source.second_query)):
-            ids, record = await self._count_here(query, source.most_tokens, cache_salt)
+            ids, record = await self._count_here(request, query, source.most_tokens)
             if ids is not None and record and self._is_plain(ids) and record.spend_trust():
                 return Count(len(ids), ids, sure=True)
             if ids is not None and record:
@@ -154,13 +154,13 @@ class Counter:
         return len(ids) < self._max_model_len
 
     async def _count_here(
-        self, query: Query | bytes, size: int, cache_salt: str | None
+        self, request: ParsedRequest, query: Query | bytes, size: int
     ) -> tuple[TokenIds | None, _Record | None]:
         local = self._local
         if local is None or size > self._max_model_len * _MOST_BYTES_PER_TOKEN:
             return None, None
-        is_quick = isinstance(query, dict) and len(query.get("messages", ())) <= _INLINE_MESSAGES
-        examined = await self._run(is_quick or size <= INLINE_BYTES, _examine, query)
+        is_short = isinstance(query, dict) and len(query.get("messages", ())) <= _INLINE_MESSAGES
+        examined = await self._run(is_short or size <= INLINE_BYTES, _examine, query)
         if examined is None:
             return None, None
         query, kind = examined
@@ -168,7 +168,11 @@ class Counter:
         if record.agreements < 0:
             record.agreements += 1
             return None, None
-        return await self._run(size <= local.inline_bytes, local.ids, query, cache_salt), record
+        if not (is_short and request.is_quick):
+            return await self._run(size <= local.inline_bytes, local.ids, query, request.cache_salt), record
+        text = local.resume(query, request.cache_salt)
+        is_little = text is None or text.new_chars <= local.inline_bytes
+        return await self._run(is_little, local.finish, query, text), record
 
     async def _check(
         self, query: Query | bytes, size: int, ids: TokenIds, record: _Record, tokenize: Tokenize | None

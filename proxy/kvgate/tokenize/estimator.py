@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
-from kvgate.protocol.offload import INLINE_BYTES, in_process, is_light
+from kvgate.protocol.offload import in_process, is_light, is_quick
 from kvgate.routes.parsed import ParsedRequest, TokenIds
 from kvgate.routes.reader import read_model, read_request
 from kvgate.routes.table import Route
@@ -63,14 +63,16 @@ class Estimator:
         """Raises `GateError` for a body that must not be forwarded. A small one does not suspend."""
         parse, most = route.parse, self._settings.max_fan_out
         assert parse is not None, "only scheduled routes are read"
-        if len(body) <= INLINE_BYTES:
-            return read_request(parse, body, most)
-        request = await self._in_thread(lambda: is_light(body) and read_request(parse, body, most))
-        return request or await in_process(read_request, parse, body, most, True)
+        if is_quick(body):
+            request = read_request(parse, body, most)
+            request.is_quick = True
+            return request
+        light = await self._in_thread(lambda: is_light(body) and read_request(parse, body, most))
+        return light or await in_process(read_request, parse, body, most, True)
 
     async def read_model(self, body: bytes) -> str | None:
         """The model that a request that is not scheduled names, if it names one."""
-        if len(body) <= INLINE_BYTES:
+        if is_quick(body):
             return read_model(body)
         light = await self._in_thread(is_light, body)
         return await (self._in_thread if light else in_process)(read_model, body)
@@ -177,9 +179,9 @@ class Estimator:
 async def _count_all(
     counter: Counter, request: ParsedRequest, tokenize: Tokenize | None
 ) -> list[Count | None]:
-    sources, salt = request.sources, request.cache_salt
+    sources = request.sources
     if len(sources) == 1:
-        return [await counter.count(sources[0], salt, tokenize)]
+        return [await counter.count(request, sources[0], tokenize)]
     counts: list[Count | None] = [None] * len(sources)
     todo = iter(enumerate(sources))
     asks_left = _MAX_BACKEND_COUNTS
@@ -198,7 +200,7 @@ async def _count_all(
     async def work() -> None:
         for index, source in todo:
             counts[index] = await counter.count(
-                source, salt, rationed if tokenize and asks_left > 0 else None
+                request, source, rationed if tokenize and asks_left > 0 else None
             )
             # A count that was made inline gave nobody else a turn.
             await asyncio.sleep(0)

@@ -6,7 +6,7 @@ came before. No text is kept. The result always equals that of working from scra
 """
 
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kvgate.routes.loose import encode
@@ -51,32 +51,45 @@ def _may_hide(other: Mapping[str, Any], token: str) -> bool:
     return any(tail.startswith(token) or token.startswith(tail) for tail in tails)
 
 
-def encode_resumed(text: str, separator: str, encode: Callable[[str], TokenIds], link: int) -> TokenIds:
-    """`link` must differ wherever `encode` does, and between clients whose caches are kept apart."""
-    ids, start = array("I"), 0
-    for end in _cuts(text, separator):
-        segment, start = text[start:end], end
-        # With its length, as Python hashes a string's bytes and not how wide its characters are.
-        link = hash((link, len(segment), segment))
-        ids.frombytes(_recall(link, encode, segment))
-    return ids + encode(text[start:]) if start else encode(text)
+class ResumedText:
+    """A text whose known beginning has been looked up, so that what the rest will cost is plain."""
 
+    def __init__(self, text: str, separator: str | None, link: int) -> None:
+        """`link` must differ between tokenizers, and between clients whose caches are kept apart."""
+        self._text, self._separator, self._link = text, separator, link
+        self._ids, self._start = array("I"), 0
+        self._advance(lambda key, segment: memo.current().get(key))
 
-def _cuts(text: str, separator: str) -> Iterator[int]:
-    cut = 0
-    while (cut := text.find(separator, cut + SEGMENT_CHARS)) >= 0:
-        yield cut
+    @property
+    def new_chars(self) -> int:
+        return len(self._text) - self._start
+
+    def finish(self, encode: Callable[[str], TokenIds]) -> TokenIds:
+        self._advance(lambda key, segment: _recall(key, encode, segment))
+        self._ids += encode(self._text[self._start :])
+        return self._ids
+
+    def _advance(self, ids_of: Callable[[int, str], bytes | None]) -> None:
+        text, separator = self._text, self._separator
+        while separator and (end := text.find(separator, self._start + SEGMENT_CHARS)) >= 0:
+            segment = text[self._start : end]
+            # With its length, as Python hashes a string's bytes and not how wide its characters are.
+            key = hash((self._link, len(segment), segment))
+            if (ids := ids_of(key, segment)) is None:
+                return
+            self._ids.frombytes(ids)
+            self._link, self._start = key, end
 
 
 def chain_hashes(ids: TokenIds, hash_block_tokens: int, link: int) -> "array[int]":
     """One hash for each whole block, which covers `link` and all the ids up to its end."""
-    data, width = ids.tobytes(), hash_block_tokens * ids.itemsize
     hashes, start = array("q"), 0
-    for end in range(SEGMENT_BLOCKS * width, len(data) + 1, SEGMENT_BLOCKS * width):
-        segment, start = data[start:end], end
+    width, segment_tokens = hash_block_tokens * ids.itemsize, hash_block_tokens * SEGMENT_BLOCKS
+    for end in range(segment_tokens, len(ids) + 1, segment_tokens):
+        segment, start = ids[start:end].tobytes(), end
         hashes.frombytes(_recall(hash((segment, link)), _hash_blocks, segment, width, link))
         link = hashes[-1]
-    return hashes + _hash_blocks(data[start:], width, link)
+    return hashes + _hash_blocks(ids[start:].tobytes(), width, link)
 
 
 def _hash_blocks(data: bytes, width: int, link: int) -> "array[int]":

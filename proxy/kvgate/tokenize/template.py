@@ -7,36 +7,24 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from datetime import datetime
+from operator import itemgetter
 from typing import Any, NoReturn
 
-import msgspec
 from jinja2 import TemplateError
 from jinja2.ext import loopcontrols
-from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvgate.routes.anthropic import BILLING_HEADER
 from kvgate.routes.chat import TEXT_FIELD_BY_TYPE, Message
+from kvgate.routes.loose import parse_json
 from kvgate.routes.parsed import Query
+from kvgate.tokenize.sandbox import Sandbox
 
 _CUT_MARK = "KVGATE_CUT_HERE"
 _MOST_WALKS = 16
 _SPARE_VISITS = 200_000
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_POSITIONS = frozenset(("first", "last", "index", "index0"))
+_dumps = json.JSONEncoder(ensure_ascii=False).encode
 # Transformers adds this tag to mark the assistant's words for training. It renders its body as is.
 _TRAINING_TAG = re.compile(r"(\{%-?\s*)(end)?generation\b(?=\s*-?%\})")
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """The same rules, without working them out for each of the two things that templates ask most."""
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if type(obj) is LoopContext and attribute in _LOOP_POSITIONS:
-            return getattr(obj, attribute)
-        return super().getattr(obj, attribute)
 
 
 class _Meter:
@@ -68,7 +56,7 @@ class _Metered(list[Message]):
 
 class ChatTemplate:
     def __init__(self, text: str, special_tokens: Mapping[str, str]) -> None:
-        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
+        environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
         environment.filters["tojson"] = _to_json
         environment.globals |= {"raise_exception": _raise, "strftime_now": _now, **special_tokens}
         self._template = environment.from_string(_TRAINING_TAG.sub(_as_condition, text))
@@ -79,8 +67,8 @@ class ChatTemplate:
 
     def render(self, query: Query) -> str:
         """May raise anything, as neither the template nor the query has been checked."""
-        messages = [self._as_template_sees(message) for message in query["messages"]]
-        if not self._knows_developer and any(message["role"] == "developer" for message in messages):
+        messages = list(map(self._as_template_sees, query["messages"]))
+        if not self._knows_developer and "developer" in map(itemgetter("role"), messages):
             messages = _developer_as_system(messages)
         variables = dict(query.get("chat_template_kwargs", ()))
         if effort := query.get("reasoning_effort"):
@@ -111,29 +99,33 @@ class ChatTemplate:
 
     def _as_template_sees(self, given: Message) -> Message:
         role, content = given["role"], given.get("content")
-        texts = [content] if isinstance(content, str) else [_text_of(part) for part in content or ()]
-        if role == "assistant" and not content and given.get("refusal"):
-            texts = [given["refusal"]]
-        if role == "system":
-            texts = [text for text in texts if not text.startswith(BILLING_HEADER)]
-        message: Message = {"role": role}
         if self._takes_parts and role != "tool":
-            message["content"] = [{"type": "text", "text": text} for text in texts]
-        else:
-            message["content"] = "\n".join(texts if self._takes_parts else filter(None, texts))
-        if role == "assistant" and given.get("tool_calls"):
-            message["tool_calls"] = list(map(_with_parsed_arguments, given["tool_calls"]))
-        if role == "assistant" and given.get("reasoning") is not None:
-            message["reasoning"] = message["reasoning_content"] = given["reasoning"]
-        if role == "tool" and "tool_call_id" in given:
+            content = [{"type": "text", "text": text} for text in _texts_of(given)]
+        elif not (content and isinstance(content, str)) or role == "system":
+            content = "\n".join(_texts_of(given) if self._takes_parts else filter(None, _texts_of(given)))
+        message: Message = {"role": role, "content": content}
+        if role == "assistant":
+            if calls := given.get("tool_calls"):
+                message["tool_calls"] = list(map(_with_parsed_arguments, calls))
+            if (reasoning := given.get("reasoning")) is not None:
+                message["reasoning"] = message["reasoning_content"] = reasoning
+        elif role == "tool" and "tool_call_id" in given:
             message["tool_call_id"] = given["tool_call_id"]
-        if given.get("name") is not None:
-            message["name"] = given["name"]
+        if (name := given.get("name")) is not None:
+            message["name"] = name
         return message
 
 
 def _as_condition(tag: re.Match[str]) -> str:
     return tag[1] + ("endif" if tag[2] else "if true")
+
+
+def _texts_of(message: Message) -> list[str]:
+    role, content = message["role"], message.get("content")
+    if role == "assistant" and not content and message.get("refusal"):
+        return [message["refusal"]]
+    texts = [content] if isinstance(content, str) else list(map(_text_of, content or ()))
+    return [text for text in texts if not text.startswith(BILLING_HEADER)] if role == "system" else texts
 
 
 def _text_of(part: Any) -> Any:
@@ -156,21 +148,14 @@ def _developer_as_system(messages: list[Message]) -> list[Message]:
 
 
 def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = call["function"].get("arguments")
-    try:
-        arguments = _parse_arguments(arguments) if isinstance(arguments, str) else arguments
-    except ValueError:
-        arguments = None
-    return call | {
-        "function": call["function"] | {"arguments": arguments if isinstance(arguments, dict) else {}}
-    }
-
-
-def _parse_arguments(text: str) -> Any:
-    try:
-        return msgspec.json.decode(text)
-    except ValueError:
-        return json.loads(text)  # It is slower, but also takes NaN and lone surrogates.
+    function = call["function"]
+    arguments = function.get("arguments")
+    if isinstance(arguments, str):
+        try:
+            arguments = parse_json(arguments)[0]
+        except ValueError:
+            arguments = None
+    return {**call, "function": {**function, "arguments": arguments if isinstance(arguments, dict) else {}}}
 
 
 def _tool(given: dict[str, Any]) -> dict[str, Any]:
@@ -184,7 +169,9 @@ def _tool(given: dict[str, Any]) -> dict[str, Any]:
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     # Jinja's own filter escapes for HTML and sorts keys, which changes the tokens.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return (
+        json.dumps(value, ensure_ascii=ensure_ascii, **options) if ensure_ascii or options else _dumps(value)
+    )
 
 
 def _raise(message: str) -> NoReturn:

@@ -17,12 +17,12 @@ import tokenizers
 from jinja2 import TemplateError
 
 from kvgate.routes.parsed import Query, TokenIds
-from kvgate.tokenize.resume import encode_resumed, seed_of, separator_in
+from kvgate.tokenize.resume import ResumedText, seed_of, separator_in
 from kvgate.tokenize.template import ChatTemplate
 
 Encode = Callable[[str, bool], TokenIds]
 
-_LIST_IDS_BELOW = 256
+_SAMPLE_TEXT = "Hello there"
 _SAMPLE_CHAT = [{"role": role, "content": "Hi"} for role in ("user", "assistant") * 2 + ("user",)]
 
 
@@ -46,10 +46,13 @@ def load_tokenizers(location: str) -> list["LocalTokenizer"]:
 
 
 class LocalTokenizer:
+    """A template or a tokenizer can raise anything at a request that it dislikes. That gives None here."""
+
     def __init__(self, build: bytes, templates: dict[str, ChatTemplate], separator: str | None) -> None:
         tokenizer = tokenizers.Tokenizer.from_str(build.decode("utf-8-sig"))
         compiles = hasattr(tokenizer, "compile")
         self._encode = _compiled(tokenizer) if compiles else _classic(tokenizer)
+        self._before, self._after = _special_ids(self._encode)
         self._templates = templates
         self._separator = separator
         self._digest = hash(build)
@@ -57,26 +60,43 @@ class LocalTokenizer:
         """The most text that is quicker to count than to hand to a thread."""
 
     def ids(self, query: Query, cache_salt: str | None = None) -> TokenIds | None:
-        """What `/tokenize` should answer, or None if this cannot tell."""
-        try:
-            if "prompt" in query:
-                text = query["prompt"]
-            elif "chat_template" in query:
-                return None
-            else:
-                for_tools = self._templates.get("tool_use") if "tools" in query else None
-                text = (for_tools or self._templates["default"]).render(query)
-            if query["add_special_tokens"] or self._separator is None:
-                return self._encode(text, query["add_special_tokens"])
-            return encode_resumed(
-                text, self._separator, self._encode_plain, seed_of(self._digest, cache_salt)
-            )
-        except Exception:
-            # A template can raise anything at a request that it dislikes. The backend will judge.
+        """What `/tokenize` should answer."""
+        return self.finish(query, self.resume(query, cache_salt))
+
+    def resume(self, query: Query, cache_salt: str | None) -> ResumedText | None:
+        """The first half of `ids`, which encodes nothing."""
+        if "chat_template" in query:
             return None
+        try:
+            text = query["prompt"] if "prompt" in query else self._template_for(query).render(query)
+        except Exception:
+            return None
+        return ResumedText(text, self._separator, seed_of(self._digest, cache_salt))
+
+    def finish(self, query: Query, text: ResumedText | None) -> TokenIds | None:
+        if text is None:
+            return None
+        try:
+            ids = text.finish(self._encode_plain)
+        except Exception:
+            return None
+        if query["add_special_tokens"]:
+            ids[:0] = self._before
+            ids += self._after
+        return ids
+
+    def _template_for(self, query: Query) -> ChatTemplate:
+        return ("tools" in query and self._templates.get("tool_use")) or self._templates["default"]
 
     def _encode_plain(self, text: str) -> TokenIds:
         return self._encode(text, False)
+
+
+def _special_ids(encode: Encode) -> tuple[TokenIds, TokenIds]:
+    """Those that `add_special_tokens` puts before and after a text. Raises if it does anything else."""
+    plain, framed = encode(_SAMPLE_TEXT, False), encode(_SAMPLE_TEXT, True)
+    (start,) = (at for at in range(len(framed)) if framed[at : at + len(plain)] == plain)
+    return framed[:start], framed[start + len(plain) :]
 
 
 class _AddedTokens(msgspec.Struct):
@@ -100,8 +120,6 @@ def _compiled(tokenizer: Any) -> Encode:
 
     def encode(text: str, special: bool) -> TokenIds:
         encoding = compiled.encode(text, add_special_tokens=special, padding=None, truncation=None)
-        if len(encoding) < _LIST_IDS_BELOW:
-            return array("I", encoding.ids)
         return array("I", np.from_dlpack(encoding.ids_dlpack).astype(np.uintc).tobytes())
 
     return encode
