@@ -17,7 +17,7 @@ x-kvgate: &kvgate
 x-gate: &gate
   <<: *kvgate
   restart: unless-stopped
-  stop_grace_period: 30s # over server.shutdown_timeout_s
+  stop_grace_period: 610s # over server.shutdown_timeout_s
   volumes: ["./config/examples/service-levels.yaml:/etc/kvgate/kvgate.yaml:ro"]
   environment: &gate-environment
     KVGATE_CONFIG: /etc/kvgate/kvgate.yaml

@@ -122,7 +122,7 @@ async def test_a_late_send_counts_in_latency_and_brings_a_warning(engine):
         (200, KEEP_ALIVES, 0, None, "the stream ended early"),
         (503, '{"error": {"code": "shutting_down"}}', 0, "shutting_down", None),
         (200, TOKEN + SHUTDOWN, 1, None, "shutting_down"),
-        (200, KEEP_ALIVES + SHUTDOWN, 0, "shutting_down", None),
+        (200, KEEP_ALIVES + SHUTDOWN, 0, None, "shutting_down"),
         (200, ROLE + TOKEN, 1, None, "the stream ended early"),
         (200, ROLE + 'data: {"error": {"code": 503}}\n\n', 0, "HTTP 503", None),
         (200, TOKEN + 'data: {"error": {"code": 500}}\n\n', 1, None, "HTTP 500"),

@@ -174,11 +174,12 @@ async def test_a_request_that_the_scheduler_will_not_promise_gets_a_real_status(
     assert (answer.status, answer.code, gate.records[0].ending) == (503, "shutting_down", "refused")
 
 
-async def test_a_refusal_after_the_opening_is_an_event_and_is_logged_as_a_refusal(start_full_gate):
+async def test_an_opened_stream_that_a_shutdown_ends_gets_an_event_and_has_failed(start_full_gate):
     gate, _, _ = await start_full_gate(timeouts=QUICK)
     async with listening(gate, COMPLETIONS, hog()) as answer:
         gate.driver.refuse_unsent(even_committed=True)
-    assert answer.events[-2]["error"]["code"] == gate.records[0].refusal_code == "shutting_down"
+    assert answer.events[-2]["error"]["code"] == gate.records[0].failure_code == "shutting_down"
+    assert gate.records[0].ending == "failed"
 
 
 async def test_an_engines_error_after_the_opening_comes_in_its_own_words(start_full_gate):

@@ -199,7 +199,8 @@ class Completion:
         fields = error if isinstance(error, dict) else {"message": error}
         code = fields.get("code")
         self.detail = str(fields.get("message"))[:300]
-        was_cut = self.result.received_tokens or code == _CUT_BY_SHUTDOWN
+        is_promise_broken = status == 200 and code == Reason.SHUTTING_DOWN
+        was_cut = self.result.received_tokens or code == _CUT_BY_SHUTDOWN or is_promise_broken
         if status == 200 and isinstance(code, int):
             status = code  # vLLM's late checks fail inside a stream that has begun
         self.result.retryable = status in _PASSING_STATUSES or not 300 <= status < 500

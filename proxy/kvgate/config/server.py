@@ -31,8 +31,8 @@ class ServerSettings(Struct, frozen=True, forbid_unknown_fields=True):
     """From a request's headers to the last byte of its body."""
     idle_timeout_s: PositiveSeconds = 75.0
     """How long a connection may go without completing a request's headers."""
-    shutdown_timeout_s: PositiveSeconds = 25.0
-    """How long running requests get after SIGTERM: within Kubernetes' default grace of 30 s."""
+    shutdown_timeout_s: PositiveSeconds = 600.0
+    """How long running requests get after SIGTERM: as long as the SDKs wait. Most stops take far less."""
     engine_metrics: bool = False
     """Serve the one backend's `/metrics` on the main port, for a router."""
 

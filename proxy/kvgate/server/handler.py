@@ -215,7 +215,7 @@ class Handler:
         record, relay, dialect = context.record, context.relay, context.route.dialect
         if isinstance(error, EngineError):
             record.status = error.status
-        elif error.status in (500, 502, 504):
+        elif error.status in (500, 502, 504) or (relay.started and error.code == Reason.SHUTTING_DOWN):
             record.outcome, record.failure_code = Outcome.FAILED, error.code
         else:
             record.refusal_code = error.code
