@@ -79,6 +79,7 @@ async def test_an_engine_that_stays_full_gets_its_client_a_429(start_gate, engin
     limit_queue(monkeypatch, lambda: True)
     answer = await send(gate)
     assert (answer.status, faults, gate.records[0].was_served) == (429, [], False)
+    assert (list(gate.records[0].waits_s), gate.records[0].engine_s) == (["retry"], None)
     await until_empty(gate, engine)
 
 
