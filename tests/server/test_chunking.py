@@ -42,7 +42,8 @@ async def slicing(monkeypatch, start_engine, start_gate):
 
 async def test_chunks_go_to_the_same_pool_with_the_clients_key(slicing, start_engine):
     gate, engine = slicing
-    sliced = (await send(gate, CHAT, LONG, headers=HEADERS)).json
+    answer = await send(gate, CHAT, LONG, headers=HEADERS)
+    sliced = answer.json
     whole = (await send(await start_engine(adapters=["tuned"]), CHAT, LONG)).json
 
     sent = generations(engine)
@@ -52,6 +53,8 @@ async def test_chunks_go_to_the_same_pool_with_the_clients_key(slicing, start_en
     assert all(seen.headers[name] == value for seen in sent for name, value in HEADERS.items())
     assert sliced["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     assert sliced["choices"] == whole["choices"]
+    assert set(gate.records[0].waits_s) == {"slices", "prefill"}
+    assert answer.headers["x-kvgate-reason"] == "prefill"
     assert gate.records[0].slices == 2
 
 
