@@ -22,7 +22,7 @@ import click
 import psutil
 from msgspec import structs
 
-from kvgate_loadtest.agent import SDK_TIMEOUT_S, Arrival
+from kvgate_loadtest.agent import Arrival
 from kvgate_loadtest.engine.card import PRESETS
 from kvgate_loadtest.engine.server import EngineServer
 from kvgate_loadtest.live.prompts import Prompts
@@ -33,6 +33,7 @@ from kvgate_loadtest.workloads import builtin
 from kvgate_loadtest.workloads.load import Load, Shape
 from kvgate_loadtest.workloads.sessions import Pauses
 from kvgate_policies.settings import Slo
+from kvgate_policies.tuning import SDK_TIMEOUT_S
 from tests.deployment.stack import Gate, Program, balancer, envoy, simulated_at, vllm_router
 from tests.support.vllm import free_port
 

@@ -14,8 +14,8 @@ from kvgate_loadtest.caller import Caller
 from kvgate_loadtest.history import History, PromptWriter
 from kvgate_loadtest.session_tally import SessionTally
 from kvgate_policies.request import Priority
+from kvgate_policies.tuning import SDK_TIMEOUT_S
 
-SDK_TIMEOUT_S = 600.0
 RETRY_PAUSE_S = 20.0
 GIVE_UP_S = 3600.0
 """A turn that has failed for this long ends its session, so that a job ends even at a dead server."""

@@ -38,12 +38,12 @@ class Driver:
 
     def submit(self, request: Request, sender: Callable[[Decision], None]) -> None:
         self.senders[request] = sender
-        is_alone = not self.scheduler.has_queue
-        self.scheduler.submit(request, self._now())
-        if is_alone:
-            self._run_pass()
-        else:
+        now_s = self._now()
+        if self.scheduler.has_queue:
+            self.scheduler.submit(request, now_s)
             self.schedule()
+        else:
+            self._end_pass(self.scheduler.submit_and_schedule(request, now_s), now_s)
 
     def update_cost(self, request: Request, cost: Cost) -> None:
         self.scheduler.update_cost(request, cost, self._now())
@@ -94,9 +94,12 @@ class Driver:
             self._call_later(0, self._run_pass)
 
     def _run_pass(self) -> None:
-        self._is_pass_due = False
         now_s = self._now()
-        self._deliver(self.scheduler.schedule(now_s))
+        self._end_pass(self.scheduler.schedule(now_s), now_s)
+
+    def _end_pass(self, decisions: list[Decision], now_s: float) -> None:
+        self._is_pass_due = False
+        self._deliver(decisions)
         # A timer that is too early is left alone: a needless pass is cheaper than re-arming each time.
         if (wake_s := self.scheduler.wake_s) is not None and wake_s < self._timer_due_s:
             self._timer_due_s = wake_s

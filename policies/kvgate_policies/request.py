@@ -3,9 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, IntEnum, StrEnum, auto
+from enum import IntEnum, StrEnum, auto
 from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec import Struct
 
 from kvgate_policies.cost import Cost
 from kvgate_policies.endpoint.allocation import Allocation
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
     from kvgate_policies.cache.sessions import Session
 
 
-class RequestStatus(Enum):
+class RequestStatus(IntEnum):
     NEW = auto()
     WAITING = auto()
     ADMITTED = auto()
@@ -31,7 +33,7 @@ NEW, WAITING, ADMITTED, PREFILLING, DECODING, FINISHED = RequestStatus
 
 # A request goes back to NEW to be queued afresh: its estimate is stale, or it never reached its engine.
 TRANSITIONS = {
-    NEW: (WAITING, FINISHED),
+    NEW: (WAITING, ADMITTED, FINISHED),
     WAITING: (ADMITTED, NEW, FINISHED),
     ADMITTED: (PREFILLING, NEW, FINISHED),
     PREFILLING: (DECODING, NEW, FINISHED),
@@ -171,7 +173,7 @@ class Place(NamedTuple):
     """How many of the tenant's had started by then."""
 
 
-class Estimate(NamedTuple):
+class Estimate(Struct):
     """What a request will take of its best endpoint, and what follows for its place in the queue."""
 
     line: Line = Line.BACKEND
@@ -206,7 +208,7 @@ class Estimate(NamedTuple):
     rotation_load: float = 0.0
     """The share of the engines' time that it takes to rebuild such a history once in every wait."""
     cached_on: EndpointId | None = None
-    """The endpoint that has most of its prompt cached, if any has some."""
+    """Of several endpoints, the one that has most of its prompt cached, if any has some."""
     pinned_to: EndpointId | None = None
     """The only one of its model's endpoints that may serve it, if the model has several."""
 
@@ -294,5 +296,5 @@ class Request:
         return (self.waits.behind[0] if self.waits.behind else self.waits).reason
 
     def become(self, status: RequestStatus) -> None:
-        assert status in TRANSITIONS[self.status], f"{self.status} cannot become {status}"
+        assert status in TRANSITIONS[self.status], f"{self.status.name} cannot become {status.name}"
         self.status = status

@@ -4,7 +4,7 @@ At the heart of a pass are three steps: order the waiting requests, route each t
 admit it if every check agrees (`placement` has them). A turn that lacks room for a lease is given that
 first. Afterwards admitted prompts send their next chunks, and what has expired or overflows is refused.
 
-Only a pass admits, so check and allocation are one synchronous step.
+Check and allocation are one synchronous step. The `ledger` makes every move that a pass decides on.
 """
 
 import math
@@ -13,7 +13,7 @@ from itertools import chain, islice
 from random import Random
 
 from kvgate_policies import stats, tuning
-from kvgate_policies.admission import feasibility, pacing, rotation, routing
+from kvgate_policies.admission import feasibility, pacing, routing
 from kvgate_policies.admission.candidate import Candidate
 from kvgate_policies.admission.partition import partition
 from kvgate_policies.admission.placement import Room, Sweep
@@ -24,21 +24,11 @@ from kvgate_policies.demand import Demand
 from kvgate_policies.endpoint.info import CacheConfig, EndpointId, EndpointMetrics
 from kvgate_policies.endpoint.registry import Endpoints
 from kvgate_policies.endpoint.state import Endpoint
+from kvgate_policies.ledger import Ledger
 from kvgate_policies.queue import door, order, refusals
-from kvgate_policies.queue.pools import Queues
 from kvgate_policies.queue.tries import Tries
 from kvgate_policies.queue.waiting import Queue, first_to_shed
-from kvgate_policies.request import (
-    ADMITTED,
-    FINISHED,
-    NEW,
-    PREFILLING,
-    WAITING,
-    Outcome,
-    Request,
-    Usage,
-    Wait,
-)
+from kvgate_policies.request import ADMITTED, PREFILLING, WAITING, Outcome, Request, Usage, Wait
 from kvgate_policies.settings import Policy, Settings
 
 _LONGEST_SLEEP_S = 1.0
@@ -51,13 +41,12 @@ class Scheduler:
     def __init__(self, settings: Settings, rng: Random) -> None:
         self.wake_s: float | None = None
         """When `schedule` is next due if no event comes first."""
-        self._settings, self._rng = settings, rng
+        self._rng = rng
         self._endpoints = Endpoints()
-        self._queues = Queues(self._endpoints)
+        self._ledger = Ledger(self._endpoints, settings)
         self._tries = Tries()
         self._demand = Demand(self._endpoints)
-        self._changed: set[Endpoint] = set()
-        """Those on which something has happened since the last pass."""
+        self._may_be_chunking = False
         self._retry_s: dict[Endpoint, float] = {}
         """When time alone will have changed them, for a request that waits there."""
 
@@ -66,18 +55,20 @@ class Scheduler:
     def schedule(self, now_s: float) -> list[Decision]:
         """The caller carries the decisions out."""
         self.wake_s = None
-        if not self.has_queue and not any(endpoint.chunking for endpoint in self._endpoints):
-            self._changed.clear()
+        ledger = self._ledger
+        if not (ledger.waiting or (self._may_be_chunking and any(each.chunking for each in self._endpoints))):
+            ledger.changed.clear()
             self._retry_s.clear()
+            self._may_be_chunking = False
             return []
-        self._changed.update(endpoint for endpoint, retry_s in self._retry_s.items() if retry_s <= now_s)
-        self._retry_s = {each: at_s for each, at_s in self._retry_s.items() if each not in self._changed}
-        for request in list(islice(self._queues.stale, _MOVES_PER_PASS)):
-            self._requeue(request, now_s)
+        ledger.changed.update(endpoint for endpoint, retry_s in self._retry_s.items() if retry_s <= now_s)
+        self._retry_s = {each: at_s for each, at_s in self._retry_s.items() if each not in ledger.changed}
+        for request in list(islice(ledger.stale, _MOVES_PER_PASS)):
+            ledger.requeue(request, now_s)
         self.wake_s = now_s + _LONGEST_SLEEP_S
 
         decisions: list[Decision] = []
-        for queue in (queues := [queue for queue in self._queues.by_pool.values() if queue]):
+        for queue in (queues := [queue for queue in ledger.queues.values() if queue]):
             if all(
                 self._sweep(queue, decisions, now_s)
                 for _ in range(_MOVES_PER_PASS // tuning.LOOKAHEAD_REQUESTS)
@@ -85,40 +76,35 @@ class Scheduler:
                 self._wake_by(now_s)
         decisions += self._send_next_chunks(now_s)
         decisions += self._refuse_expired(queues, now_s)
-        while greatest := first_to_shed(queues, self._settings.queue):
+        while greatest := first_to_shed(queues, ledger.settings.queue):
             decisions.append(self._refuse(greatest, Reason.QUEUE_FULL, now_s))
-        self._queues.end_pass(now_s)
+        ledger.end_pass(now_s)
         self._wake_by(
             min([*self._retry_s.values(), *(queue.next_expiry_s for queue in queues)], default=math.inf)
         )
-        if self._queues.stale:
+        if ledger.stale:
             self._wake_by(now_s)
         if self.wake_s != now_s:  # else the next pass carries on with this one
-            self._changed.clear()
+            ledger.changed.clear()
         return decisions
 
     def _sweep(self, queue: Queue, decisions: list[Decision], now_s: float) -> bool:
         """Whether any request has moved, which brings another to the front."""
-        sweep, has_moved = Sweep(self._endpoints, self._changed, now_s), False
+        sweep, has_moved = Sweep(self._endpoints, self._ledger.changed, now_s), False
         for request in sweep.order(queue):
             if request.estimate.line.lacks_room:
                 has_moved |= self._find_room(request, queue, sweep, now_s)
                 continue
-            if self._settings.policy is Policy.OBSERVE and self._endpoints.open_for(request):
-                decisions.append(self._start_regardless(*sweep.place_regardless(request)))
-                has_moved = True
-                continue
-            match sweep.place(request):
+            match self._start(request, sweep, now_s):
                 case Wait.SESSION:
-                    self._requeue(request, now_s, lacks_room=True)
+                    self._ledger.requeue(request, now_s, lacks_room=True)
                 case Wait() as wait:
-                    self._queues.hold(request, wait, now_s)
+                    self._ledger.hold(request, wait, now_s)
                     continue
                 case Reason() as reason:
                     decisions.append(self._refuse(request, reason, now_s))
-                case candidate:
-                    self._admit(candidate)
-                    decisions.append(self._send(candidate))
+                case decision:
+                    decisions.append(decision)
             has_moved = True
         self._retry_s |= sweep.retry_s
         return has_moved
@@ -129,26 +115,31 @@ class Scheduler:
         match sweep.find_room(request, is_due=queue.is_due(request, now_s)):
             case Room(endpoint, is_free=False, leases_to_end=sessions):
                 request.session_endpoint = endpoint.id
-                self._queues.end_leases(endpoint, sessions)
+                self._ledger.end_leases(endpoint, sessions)
                 return bool(sessions)
             case Room(endpoint):
                 endpoint.lease(request, request.session)
             case Wait():
                 if is_let_in := door.is_next_in(request, queue):
                     request.was_let_in = True
-                    self._requeue(request, now_s)
+                    self._ledger.requeue(request, now_s)
                 return is_let_in
         request.was_leased_early = True
-        self._requeue(request, now_s, lacks_room=False)
+        self._ledger.requeue(request, now_s, lacks_room=False)
         return True
 
-    def _admit(self, candidate: Candidate) -> None:
-        request, endpoint, now_s = candidate.request, candidate.endpoint, candidate.now_s
-        self._queues[request].admit(request, now_s)
-        self._queues.stale.pop(request, None)
-        request.estimate = order.once_admitted(request.estimate, now_s)
-        endpoint.admit(request, now_s)
-        self._queues.end_leases(endpoint, rotation.renew(request, endpoint, now_s))
+    def _start(self, request: Request, sweep: Sweep, now_s: float) -> Decision | Wait | Reason:
+        """Admit it and send it, or else say why it must wait or be refused."""
+        if self._ledger.settings.policy is Policy.OBSERVE and self._endpoints.open_for(request):
+            endpoint, would = sweep.place_regardless(request)
+            request.waits.begin(Wait.NONE, now_s)
+            self._ledger.admit(request, endpoint, now_s)
+            endpoint.send(request, now_s)
+            return Start(request, endpoint.id, would)
+        if not isinstance(placed := sweep.place(request), Candidate):
+            return placed
+        self._ledger.admit(request, placed.endpoint, now_s)
+        return self._send(placed)
 
     def _send(self, candidate: Candidate) -> Decision:
         """Its next chunk, or the request itself."""
@@ -156,16 +147,11 @@ class Scheduler:
         end_token = pacing.next_chunk_end(candidate)
         request.waits.begin(Wait.SLICES if end_token else Wait.NONE, now_s)
         if end_token:
+            self._may_be_chunking = True
             endpoint.send_chunk(request, end_token, now_s)
             return SendChunk(request, endpoint.id, end_token)
         endpoint.send(request, now_s)
         return Start(request, endpoint.id)
-
-    def _start_regardless(self, candidate: Candidate, would: Reason | Wait | None) -> Start:
-        candidate.request.waits.begin(Wait.NONE, candidate.now_s)
-        self._admit(candidate)
-        candidate.endpoint.send(candidate.request, candidate.now_s)
-        return Start(candidate.request, candidate.endpoint.id, would)
 
     def _send_next_chunks(self, now_s: float) -> Iterable[Decision]:
         for endpoint in [endpoint for endpoint in self._endpoints if endpoint.chunking]:
@@ -185,42 +171,45 @@ class Scheduler:
 
     def _refuse_expired(self, queues: list[Queue], now_s: float) -> Iterable[Decision]:
         for request in [request for queue in queues for request in queue.expired(now_s)]:
-            self._queues.recognise_compacted(
-                request, now_s, may_guess=request.estimate.deadline_s == math.inf
-            )
-            self._requeue(request, now_s)  # the engine may have proved faster, or cached its prefix
+            has_deadline = request.estimate.deadline_s < math.inf
+            self._ledger.recognise_compacted(request, now_s, may_guess=not has_deadline)
+            self._ledger.requeue(request, now_s)  # the engine may have proved faster, or cached its prefix
             if request.estimate.expires_s <= now_s:
-                yield self._refuse(request, order.reason_at_expiry(request, self._settings.queue), now_s)
+                yield self._refuse_late(request, now_s)
 
     def promise(self, request: Request, now_s: float) -> list[Decision]:
         """Its stream is about to be opened. Any refusal must come now, while a status can carry it."""
         if request.is_queued and not request.committed:
-            self._requeue(request, now_s)  # it may have come before its like were known to return
-            self._queues.recognise_compacted(request, now_s, may_guess=True)
-            if not order.is_expected_in_time(request, self._queues[request], now_s):
-                return [self._refuse(request, order.reason_at_expiry(request, self._settings.queue), now_s)]
+            self._ledger.requeue(request, now_s)  # it may have come before its like were known to return
+            self._ledger.recognise_compacted(request, now_s, may_guess=True)
+            if not order.is_expected_in_time(request, self._ledger.queues[request.pool], now_s):
+                return [self._refuse_late(request, now_s)]
         request.is_promised = True
         if request.is_queued:
-            self._requeue(request, now_s)
+            self._ledger.requeue(request, now_s)
         return []
 
     def refuse_unsent(self, now_s: float, *, even_committed: bool = False) -> list[Decision]:
         """Tell all that have not started to retry elsewhere, as the gate is stopping."""
-        unsent = chain(self._queues, *(endpoint.chunking for endpoint in self._endpoints))
+        unsent = chain(self._ledger.queued(), *(endpoint.chunking for endpoint in self._endpoints))
         refusable = [each for each in unsent if even_committed or not (each.committed or each.is_promised)]
         return [self._refuse(each, Reason.SHUTTING_DOWN, now_s) for each in refusable]
 
     def refuse_other_models(self, is_served: Callable[[str], bool], now_s: float) -> list[Decision]:
         """Those that wait for a model which a new request could no longer ask for."""
-        queued = list(self._queues)
+        queued = list(self._ledger.queued())
         gone = {model for model in {request.model for request in queued} if not is_served(model)}
         return [self._refuse(each, Reason.MODEL_GONE, now_s) for each in queued if each.model in gone]
+
+    def _refuse_late(self, request: Request, now_s: float) -> Refuse:
+        return self._refuse(request, order.reason_at_expiry(request, self._ledger.settings.queue), now_s)
 
     def _refuse(self, request: Request, reason: Reason, now_s: float) -> Refuse:
         if reason is Reason.TOO_MANY_SESSIONS:
             self._tries.leave(request, now_s, hung_up=False)
-        self._end(request, Outcome.CANCELLED, None, now_s)
-        ahead, limits = self._queues[request].backlog(request.priority), self._settings.queue
+        self._ledger.end(request, Outcome.CANCELLED, None, now_s)
+        ahead = self._ledger.queues[request.pool].backlog(request.priority)
+        limits = self._ledger.settings.queue
         refusal = refusals.explain(request, reason, self._endpoints, ahead, limits, self._rng, now_s)
         self._demand.refuse(request, refusal.retry_after_s, now_s)
         return Refuse(request, refusal)
@@ -228,62 +217,72 @@ class Scheduler:
     # Events in a request's life
 
     def submit(self, request: Request, now_s: float) -> None:
+        self._arrive(request, now_s)
+        self._line_up(request, now_s)
+
+    def submit_and_schedule(self, request: Request, now_s: float) -> list[Decision]:
+        """The two in one, so that a request which meets no queue and is admitted never stands in line."""
+        self._arrive(request, now_s)
+        if request.estimate.line.lacks_time and not self._ledger.waiting:
+            decision = self._start(request, Sweep(self._endpoints, self._ledger.changed, now_s), now_s)
+            if not isinstance(decision, (Wait, Reason)):
+                return [decision, *self.schedule(now_s)]
+        self._line_up(request, now_s)
+        return self.schedule(now_s)
+
+    def _arrive(self, request: Request, now_s: float) -> None:
         self._tries.arrive(request)
-        self._enqueue(request, now_s)
-        request.place = self._queues[request].place_of(request)
+        self._ledger.estimate(request, now_s)
         for endpoint in self._endpoints.serving(request.model):
             endpoint.protected.note_arrival(request.slo, endpoint.kv_cache.allocations, now_s)
         self._demand.arrive(request, now_s)
 
+    def _line_up(self, request: Request, now_s: float) -> None:
+        self._ledger.line_up(request, now_s)
+        request.place = self._ledger.queues[request.pool].place_of(request)
+
     def update_cost(self, request: Request, cost: Cost, now_s: float) -> None:
         """Replace a bound by the exact count. Harmless once the request has finished."""
-        request.cost = cost
-        if request.is_queued:
-            self._requeue(request, now_s)
-        elif endpoint := self._running_on(request, now_s):
-            request.output_lengths = self._queues.lengths_of(request)
-            endpoint.update_cost(request)
-            self._queues.recognise(request, self._settings)  # a bound has no hashes to go by
-            self._queues.end_leases(endpoint, rotation.renew(request, endpoint, now_s))
+        self._ledger.update_cost(request, cost, now_s)
 
     def chunk_ended(
         self, request: Request, now_s: float, *, ok: bool, cached_tokens: int | None = None
     ) -> None:
         """The reply to a `SendChunk` has come, with its cache hit if the engine told."""
-        if request.status is ADMITTED and (endpoint := self._running_on(request, now_s)):
+        if request.status is ADMITTED and (endpoint := self._ledger.running_on(request, now_s)):
             endpoint.end_chunk(request, now_s, ok=ok, cached_tokens=cached_tokens)
             request.waits.begin(Wait.PREFILL, now_s)
             if not endpoint.is_open:
-                self._requeue(request, now_s)
+                self._ledger.requeue(request, now_s)
 
     def first_token(self, request: Request, now_s: float) -> None:
         """A stream's prefill has ended."""
-        if (endpoint := self._running_on(request, now_s)) and request.status is PREFILLING:
+        if (endpoint := self._ledger.running_on(request, now_s)) and request.status is PREFILLING:
             endpoint.first_token(request, now_s)
 
     def not_sent(self, request: Request, now_s: float) -> None:
         """A started request never reached its engine, so it may wait again."""
         if request.endpoint is not None:
             request.waits.reason = Wait.RETRY  # ever since it was started
-            self._requeue(request, now_s)
+            self._ledger.requeue(request, now_s)
 
     def finish(self, request: Request, outcome: Outcome, now_s: float, usage: Usage | None = None) -> None:
         """The request is over, whatever its status. Harmless to repeat."""
         if outcome is Outcome.CANCELLED and request.status in (WAITING, ADMITTED):
             self._tries.leave(request, now_s, hung_up=True)
-        self._end(request, outcome, usage, now_s)
+        self._ledger.end(request, outcome, usage, now_s)
 
     # Events from the backends and the operator
 
     def open_endpoint(self, id: EndpointId, config: CacheConfig, now_s: float) -> None:
         """It can serve. If it was closed, it is taken to have restarted."""
-        self._endpoints.open(id, config, self._settings)
-        self._requeue_all(now_s)
+        self._endpoints.open(id, config, self._ledger.settings)
+        self._ledger.make_stale(now_s)
 
     def close_endpoint(self, id: EndpointId, now_s: float) -> None:
         """Start nothing more on it. What was sent keeps its blocks until it finishes."""
         self._endpoints.close(id)
-        self._requeue_all(now_s)
+        self._ledger.make_stale(now_s)
 
     def remove_endpoint(self, id: EndpointId, now_s: float) -> None:
         """Close it for good, and forget it once its last request has gone."""
@@ -303,20 +302,20 @@ class Scheduler:
         if endpoint := self._endpoints.by_id.get(id):
             endpoint.advance(now_s)
             endpoint.observe(metrics, now_s)
-            self._changed.add(endpoint)
+            self._ledger.changed.add(endpoint)
 
     def configure(self, settings: Settings, now_s: float) -> None:
         """Take new settings, keeping every request and all that was learned."""
-        self._settings = settings
+        self._ledger.settings = settings
         for endpoint in self._endpoints:
             endpoint.configure(settings)
-        self._requeue_all(now_s)
+        self._ledger.make_stale(now_s)
 
     # Questions
 
     @property
     def has_queue(self) -> bool:
-        return any(self._queues.by_pool.values())
+        return self._ledger.waiting > 0
 
     def is_busy(self, id: EndpointId) -> bool:
         return self._endpoints.is_busy(id)
@@ -324,7 +323,7 @@ class Scheduler:
     def accepts_bound(self, request: Request, now_s: float) -> bool:
         """Whether it is so small, and the pools so empty, that an upper bound will do for its cost."""
         endpoints = self._endpoints.open_for(request)
-        if not endpoints or any(queue.has_backlog for queue in self._queues.by_pool.values()):
+        if not endpoints or self._ledger.has_backlog:
             return False
         best = Candidate.of(request, routing.least_busy_first(endpoints, now_s)[0], now_s)
         if not best.endpoint.is_quick(best.prefill_s) and any(each.cache.leases for each in endpoints):
@@ -338,61 +337,12 @@ class Scheduler:
 
     def partition(self, request: Request) -> list[range]:
         """The runs of its prompts to submit as separate requests; one run if it needs no split."""
-        return partition(request.cost, self._queues.lengths_of(request), self._endpoints.open_for(request))
+        return partition(request.cost, self._ledger.lengths_of(request), self._endpoints.open_for(request))
 
     def report(self, now_s: float, sought: Collection[str] = ()) -> stats.Report:
         for endpoint in self._endpoints:
             endpoint.advance(now_s)
-        return stats.report(self._endpoints, list(self._queues), self._demand, now_s, sought)
+        return stats.report(self._endpoints, list(self._ledger.queued()), self._demand, now_s, sought)
 
     def check_invariants(self) -> None:
-        for part in (*self._queues.by_pool.values(), *self._endpoints):
-            part.check_invariants()
-
-    # In and out of the queue
-
-    def _enqueue(self, request: Request, now_s: float, lacks_room: bool | None = None) -> None:
-        self._queues.add(request, self._settings, now_s, lacks_room)
-        if request.estimate.pinned_to:
-            self._changed.add(self._endpoints.by_id[request.estimate.pinned_to])
-
-    def _withdraw(self, request: Request, outcome: Outcome, usage: Usage | None, now_s: float) -> None:
-        if request.is_queued:
-            self._queues.remove(request)
-        elif endpoint := self._running_on(request, now_s):
-            endpoint.release(request, outcome, usage, now_s)
-            surplus_tokens = request.cost.prompt_tokens + request.generated_tokens - request.estimate.tokens
-            self._queues[request].charge(request, surplus_tokens * request.estimate.token_s)
-            self._endpoints.forget_drained()
-
-    def _end(self, request: Request, outcome: Outcome, usage: Usage | None, now_s: float) -> None:
-        if request.status is FINISHED:
-            return
-        answered_by = self._running_on(request, now_s) if outcome is Outcome.COMPLETED else None
-        self._withdraw(request, outcome, usage, now_s)
-        request.become(FINISHED)
-        request.waits.begin(Wait.NONE, now_s)
-        if request.session:
-            tokens = request.cost.prompt_tokens
-            refill_s = answered_by.refill_s(tokens, answered_by.cache.blocks) if answered_by else None
-            self._queues.sessions.end_turn(request.session, now_s, refill_s)
-
-    def _requeue(self, request: Request, now_s: float, *, lacks_room: bool | None = None) -> None:
-        self._withdraw(request, Outcome.FAILED, None, now_s)
-        request.become(NEW)
-        self._enqueue(request, now_s, lacks_room)
-
-    def _requeue_all(self, now_s: float) -> None:
-        """The next passes do, but for prompts that were between two chunks on an endpoint that has closed."""
-        self._queues.make_stale()
-        for endpoint in [each for each in self._endpoints if not each.is_open]:
-            for request in [each for each in endpoint.chunking if each not in endpoint.prefills]:
-                self._requeue(request, now_s)
-
-    def _running_on(self, request: Request, now_s: float) -> Endpoint | None:
-        if request.endpoint is None:
-            return None
-        endpoint = self._endpoints.by_id[request.endpoint]
-        endpoint.advance(now_s)
-        self._changed.add(endpoint)
-        return endpoint
+        self._ledger.check_invariants()

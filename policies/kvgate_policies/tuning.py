@@ -155,6 +155,10 @@ WAIT_REFILLS = 2.0
 the pool takes to prefill, by when a longer wait would save little more."""
 ROTATION_SHARE = 0.25
 """When rebuilding contexts in rotation would take more of the engines' time, new sessions are refused."""
+FIRST_TURN_WAIT_S = 150.0
+"""No session is taken on behind more than this. Its later turns lengthen the line, and must be in time."""
+LEAST_PATIENCE_SHARE = 0.1
+"""A client that hangs up within this share of a turn's bound has a person who cancelled, and no timeout."""
 REBUILD_STRETCH = 1.5
 """A rebuild shares the engine with the residents' turns, so it must begin that much sooner."""
 QUICK_STEPS = 4

@@ -31,7 +31,8 @@ def test_nothing_is_kept_of_an_adapter_or_a_pool_that_has_gone():
     rig.scheduler.open_endpoint(B, pool(models=frozenset("n")), 0)
     rig.finish(rig.submit(100, model="n"))
     rig.scheduler.remove_endpoint(B, 0)
-    assert (list(rig.scheduler._queues.by_pool), list(rig.scheduler._offered)) == ([A], ["19"])
+    rig.scheduler.report(0)
+    assert (list(rig.scheduler._ledger.queues), list(rig.scheduler._demand._traffic)) == ([A], ["19"])
 
 
 def test_what_may_be_a_turn_is_counted_before_it_starts_once_there_are_leases():

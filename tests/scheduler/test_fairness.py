@@ -129,10 +129,10 @@ def test_a_due_turn_is_seen_however_many_other_tenants_are_held():
     for other in others:
         rig.scheduler.submit(other.next_turn(), rig.now_s)
         other.turn.was_let_in = True
-        rig.scheduler._requeue(other.turn, rig.now_s, lacks_room=True)
+        rig.scheduler._ledger.requeue(other.turn, rig.now_s, lacks_room=True)
     late = Client(rig, tenant=ONE, has_tool_results=True, client_timeout_s=20)
     rig.scheduler.submit(late.next_turn(), rig.now_s)
-    queue = rig.scheduler._queues[late.turn]
+    queue = rig.scheduler._ledger.queues[late.turn.pool]
     assert [late.turn in dict(queue.front(rig.now_s + after_s, {None})) for after_s in (0, 18)] == [
         False,
         True,

@@ -121,4 +121,4 @@ def test_waiters_that_hang_up_together_share_one_pass(checks):
         driver.finish(request, Outcome.CANCELLED)
     clock.at(0.5, partial(driver.refuse_unsent))
     clock.run()
-    assert checks["made"] == 1 + 1 + 8  # the first, the second while it was alone, and the rest
+    assert checks["made"] == 1 + 2 + 8  # the first, the second as it came and in line, and the rest

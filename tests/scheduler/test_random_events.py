@@ -18,8 +18,9 @@ POOLS = [EndpointId("a"), EndpointId("a", 1), EndpointId("b")]
 
 
 class World:
-    def __init__(self, seed):
-        self.rng, self.now_s = Random(seed), 0.0
+    def __init__(self, seed, *, skips_line=True):
+        self.rng, self.now_s, self.skips_line = Random(seed), 0.0, skips_line
+        self.decided, self.history = None, []
         self.scheduler = Scheduler(self.settings(), Random(seed))
         self.live, self.verdicts, self.seen = {}, Counter(), Counter()
 
@@ -49,7 +50,11 @@ class World:
             range(len(request.cost.prompts))
         )
         self.live[request] = None
-        self.scheduler.submit(request, self.now_s)
+        if self.skips_line:
+            self.decided = self.scheduler.submit_and_schedule(request, self.now_s)
+        else:
+            self.scheduler.submit(request, self.now_s)
+            self.decided = self.scheduler.schedule(self.now_s)
 
     def progress(self):
         if not self.live:
@@ -94,9 +99,12 @@ class World:
                 ]
                 scheduler.observe(pool_id, EndpointMetrics(rng.random() ** 3, *counts), self.now_s)
 
-    def decide(self):
-        for decision in self.scheduler.schedule(self.now_s):
+    def step(self):
+        self.now_s, self.decided = self.now_s + self.rng.expovariate(30), None
+        self.rng.choices([self.arrive, self.progress, self.backend_event], [2, 7, 1])[0]()
+        for decision in self.scheduler.schedule(self.now_s) if self.decided is None else self.decided:
             request = decision.request
+            self.history.append((self.now_s, request.arrived_s, *decision[1:]))
             assert self.live[request] is None, "a decision for a request that is not awaiting one"
             self.seen[type(decision)] += 1
             self.verdicts[request] += not isinstance(decision, SendChunk)
@@ -109,7 +117,7 @@ class World:
         assert (
             self.scheduler.wake_s is None
             or self.scheduler.wake_s > self.now_s
-            or self.scheduler._queues.stale
+            or self.scheduler._ledger.stale
         )
         self.scheduler.check_invariants()
 
@@ -118,9 +126,7 @@ class World:
 def test_invariants_hold_after_every_event_and_nothing_is_left(seed):
     world = World(seed)
     for _ in range(1200):
-        world.now_s += world.rng.expovariate(30)
-        world.rng.choices([world.arrive, world.progress, world.backend_event], [2, 7, 1])[0]()
-        world.decide()
+        world.step()
     assert world.seen[Start] and world.seen[Refuse]  # noqa: PT018
     for request in world.live:
         world.scheduler.finish(request, Outcome.CANCELLED, world.now_s)
@@ -128,3 +134,12 @@ def test_invariants_hold_after_every_event_and_nothing_is_left(seed):
     report = world.scheduler.report(world.now_s)
     assert not any(stats.reserved_tokens or stats.running_requests for stats in report.pools)
     assert not any(waiting.requests for waiting in report.queue.values())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_request_that_skips_an_empty_line_fares_as_if_it_had_stood_in_it(seed):
+    skipping, standing = World(seed), World(seed, skips_line=False)
+    for _ in range(500):
+        skipping.step()
+        standing.step()
+    assert skipping.history == standing.history != []

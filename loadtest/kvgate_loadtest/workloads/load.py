@@ -12,7 +12,7 @@ from random import Random
 
 from msgspec import structs
 
-from kvgate_loadtest.agent import SDK_TIMEOUT_S, Agent, Arrival
+from kvgate_loadtest.agent import Agent, Arrival
 from kvgate_loadtest.call import Call
 from kvgate_loadtest.caller import Caller
 from kvgate_loadtest.errors import LoadError
@@ -25,6 +25,7 @@ from kvgate_loadtest.workloads.capacity import Capacity
 from kvgate_loadtest.workloads.survey import Survey
 from kvgate_loadtest.workloads.synthetic import Stream, Synthetic, poisson
 from kvgate_policies.request import Priority
+from kvgate_policies.tuning import SDK_TIMEOUT_S
 
 TOO_LONG = "too long for the model"
 _MOST_SYNTHETIC_REQUESTS = 20_000_000

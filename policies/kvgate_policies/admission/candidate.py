@@ -17,4 +17,5 @@ class Candidate(NamedTuple):
 
     @classmethod
     def of(cls, request: Request, endpoint: Endpoint, now_s: float) -> "Candidate":
-        return cls(request, endpoint, endpoint.allocation_for(request), endpoint.prefill_s(request), now_s)
+        allocation = endpoint.allocation_for(request)
+        return cls(request, endpoint, allocation, endpoint.prefill_s(allocation), now_s)

@@ -43,11 +43,6 @@ def check(candidate: Candidate, ahead: Ahead = ()) -> Blocked | None:
     return None
 
 
-def stall_in(ahead: Ahead) -> Wait | None:
-    """What everyone behind these must wait for, if one of them blocks the line."""
-    return next((each.wait for each in reversed(ahead) if each.head_of_line), None)
-
-
 def is_behind_held(request: Request, ahead: Ahead) -> bool:
     """Room goes to a tenant's turns in order, or its small histories would starve its big ones."""
     return any(
@@ -59,18 +54,13 @@ def is_behind_held(request: Request, ahead: Ahead) -> bool:
 
 def _evicts_a_lease(candidate: Candidate, ahead: Ahead) -> bool:
     request, endpoint, _, _, now_s = candidate
-    if (
-        request.session is None
-        or not endpoint.cache.leases
-        or endpoint.cache.leases.is_held_by(request.session)
-    ):
+    if request.session is None or endpoint.cache.leases.is_held_by(request.session):
         return False
-    if (
-        not rotation.is_turn(request, endpoint, now_s)
-        or (need := rotation.need_of(request, endpoint)).is_slight
-    ):
+    if not (endpoint.cache.leases and rotation.is_turn(request, endpoint, now_s)):
         return False
-    return need.blocks > endpoint.lease_room(tuning.LEASE_FILL) or is_behind_held(request, ahead)
+    if (need := rotation.need_of(request, endpoint)).is_slight:
+        return False
+    return endpoint.lacks_for_leases(need.blocks, tuning.LEASE_FILL) > 0 or is_behind_held(request, ahead)
 
 
 def _batch_yields(candidate: Candidate, ahead: Ahead) -> Wait | None:
@@ -117,10 +107,8 @@ def _sequence_slots(candidate: Candidate, ahead: Ahead) -> Wait | None:
 
 def _engine_queue(candidate: Candidate, ahead: Ahead) -> Wait | None:
     """What would only wait inside the engine waits here, where it can be reordered or refused."""
-    endpoint = candidate.endpoint
-    return (
-        Wait.MEMORY if endpoint.scrapes.is_backed_up(endpoint.kv_cache.sequences, candidate.now_s) else None
-    )
+    scrapes, sequences = candidate.endpoint.scrapes, candidate.endpoint.kv_cache.sequences
+    return Wait.MEMORY if scrapes.is_backed_up(sequences, candidate.now_s) else None
 
 
 def _decode_time(candidate: Candidate, ahead: Ahead) -> Wait | None:
@@ -129,12 +117,8 @@ def _decode_time(candidate: Candidate, ahead: Ahead) -> Wait | None:
         return None
     endpoint, own_tokens = candidate.endpoint, candidate.allocation.context_tokens
     all_tokens = own_tokens + endpoint.clock.context_tokens + endpoint.prefills.context_tokens
-    step_s = endpoint.latency.step_s
-    return (
-        Wait.DECODE
-        if step_s(own_tokens) <= tuning.DECODE_SHARE_OF_TPOT * tpot_s < step_s(all_tokens)
-        else None
-    )
+    step_s, longest_s = endpoint.latency.step_s, tuning.DECODE_SHARE_OF_TPOT * tpot_s
+    return Wait.DECODE if step_s(own_tokens) <= longest_s < step_s(all_tokens) else None
 
 
 def _prefill_budget(candidate: Candidate, ahead: Ahead) -> Wait | None:
@@ -194,15 +178,18 @@ def _capacity(candidate: Candidate) -> float:
     elif endpoint.hybrid_cost:
         fill -= min(endpoint.cache.prefixes.shared_blocks / endpoint.config.blocks, tuning.HYBRID_SPARE)
     has_foreground = candidate.now_s - endpoint.last_foreground_s < tuning.FOREGROUND_S
-    # The first may take more, or one that needs more would never start.
-    batch_runs = (request.priority is Priority.BATCH for request in endpoint.kv_cache.allocations)
-    if candidate.request.priority is Priority.BATCH and has_foreground and any(batch_runs):
+    if (
+        candidate.request.priority is Priority.BATCH
+        and has_foreground
+        # The first may take more, or one that needs more would never start.
+        and any(request.priority is Priority.BATCH for request in endpoint.kv_cache.allocations)
+    ):
         fill = min(fill, tuning.BATCH_FILL)
     return fill * endpoint.config.blocks
 
 
 def _reservation_in(ahead: Ahead) -> Reservation | None:
-    return next((each.reservation for each in ahead if each.reservation), None)
+    return next((each.reservation for each in ahead if each.reservation), None) if ahead else None
 
 
 def _reserve(candidate: Candidate) -> Reservation | None:

@@ -44,9 +44,10 @@ def _may_be_refused(request: Request) -> bool:
 
 def _never_fits(request: Request, endpoint: Endpoint) -> Refusal | None:
     """An estimate is no ground for refusing, and a hybrid cache holds any one sequence."""
-    config, allocation = endpoint.config, endpoint.allocation_for(request)
-    tokens = allocation.longest_prompt_tokens + allocation.min_tokens
-    if tokens <= config.tokens or not request.cost.exact or config.full_context_blocks:
+    if not request.cost.exact or (config := endpoint.config).full_context_blocks:
+        return None
+    allocation = endpoint.allocation_for(request)
+    if (tokens := allocation.longest_prompt_tokens + allocation.min_tokens) <= config.tokens:
         return None
     if allocation.longest_prompt_tokens > config.max_model_len:
         return None  # the engine's own error names the real cause

@@ -15,10 +15,9 @@ from kvgate_policies.request import PREFILLING, Priority, Request
 
 def chunk_s(endpoint: Endpoint) -> float:
     """The longest that one prefill may hold everyone else up."""
-    protected, latency = endpoint.protected, endpoint.latency
-    bound_s = tuning.CHUNK_SHARE * min(protected.ttft_s or math.inf, protected.stall_s or math.inf)
+    bound_s = tuning.CHUNK_SHARE * endpoint.protected.longest_wait_s
     if bound_s == math.inf:
-        bound_s = tuning.CHUNK_STEPS * latency.bare_step_s
+        bound_s = tuning.CHUNK_STEPS * endpoint.latency.bare_step_s
     return max(bound_s, _least_chunk_s(endpoint))
 
 
@@ -34,16 +33,10 @@ def time_to_first_token_s(candidate: Candidate) -> float:
 
 def last_start_s(candidate: Candidate) -> float:
     """The last moment at which its prefill can begin and meet its deadline."""
-    deadline_s = candidate.request.estimate.deadline_s
-    if deadline_s == math.inf or not candidate.endpoint.latency.can_predict(
-        candidate.allocation.prompt_tokens
-    ):
+    endpoint, deadline_s = candidate.endpoint, candidate.request.estimate.deadline_s
+    if deadline_s == math.inf or not endpoint.latency.can_predict(candidate.allocation.prompt_tokens):
         return deadline_s
-    return (
-        deadline_s
-        - time_to_first_token_s(candidate)
-        - tuning.DEADLINE_MARGIN_CHUNKS * chunk_s(candidate.endpoint)
-    )
+    return deadline_s - time_to_first_token_s(candidate) - tuning.DEADLINE_MARGIN_CHUNKS * chunk_s(endpoint)
 
 
 def delay_s(candidate: Candidate) -> float:
@@ -54,11 +47,11 @@ def delay_s(candidate: Candidate) -> float:
         if probe_s > 0:
             return probe_s  # until the speed is known, prefills go one at a time and each measures it
     backlog_s = endpoint.prefills.backlog_s(now_s)
-    if (excess_s := backlog_s - _allowed_backlog_s(candidate)) > 0:
+    if backlog_s and (excess_s := backlog_s - _allowed_backlog_s(candidate)) > 0:
         return excess_s
-    burst_s = min(candidate.prefill_s, chunk_s(endpoint))
-    tpot_s, step_s = endpoint.protected.tpot_s, endpoint.step_s
-    if tpot_s is None or burst_s <= step_s or tpot_s <= endpoint.latency.bare_step_s:
+    if (tpot_s := endpoint.protected.tpot_s) is None or tpot_s <= endpoint.latency.bare_step_s:
+        return 0.0
+    if (burst_s := min(candidate.prefill_s, chunk_s(endpoint))) <= endpoint.step_s:
         return 0.0
     if not is_patient(candidate):
         return _time_to_earn_s(candidate, backlog_s + burst_s - _decode_slack_s(candidate))
@@ -134,12 +127,11 @@ def _own_chunk_s(candidate: Candidate) -> float:
 
 def _can_chunk(candidate: Candidate) -> bool:
     request, endpoint, allocation, _, now_s = candidate
+    if not (request.cost.sliceable and allocation.uses_cache and endpoint.settings.slices):
+        return False
     if endpoint.hybrid_cost and not endpoint.protected.has_levels:
         return False  # each chunk leaves its window or state in the prefix cache, and that evicts others
-    is_allowed = endpoint.settings.slices and endpoint.cache.audit.allows(
-        "chunks", request.tenant.name, now_s
-    )
-    return request.cost.sliceable and allocation.uses_cache and is_allowed
+    return endpoint.cache.audit.allows("chunks", request.tenant.name, now_s)
 
 
 def _wants_chunks(candidate: Candidate) -> bool:
@@ -147,11 +139,14 @@ def _wants_chunks(candidate: Candidate) -> bool:
     endpoint, now_s = candidate.endpoint, candidate.now_s
     if not _can_chunk(candidate):
         return False
+    if _is_unmeasured(candidate):
+        return True
+    if not endpoint.latency.is_trusted or candidate.prefill_s <= _own_chunk_s(candidate):
+        return False
     has_company = len(endpoint.kv_cache.allocations) > 1
     more_may_come = has_company or now_s - endpoint.prefills.last_sent_s < candidate.prefill_s
     others_gain = _streams_gain(candidate) or (more_may_come and endpoint.protected.ttft_s is not None)
-    is_long = endpoint.latency.is_trusted and candidate.prefill_s > _own_chunk_s(candidate)
-    return _is_unmeasured(candidate) or (is_long and (others_gain or is_patient(candidate)))
+    return others_gain or is_patient(candidate)
 
 
 def _streams_gain(candidate: Candidate) -> bool:
@@ -167,13 +162,10 @@ def is_patient(candidate: Candidate) -> bool:
 
 def _is_unmeasured(candidate: Candidate) -> bool:
     """Whether a patient prompt might take any time at all. Small chunks of it will tell."""
-    request, endpoint = candidate.request, candidate.endpoint
-    tokens = int(endpoint.prefill_left(request).tokens)
-    return (
-        is_patient(candidate)
-        and tokens > 2 * tuning.TELLING_TOKENS
-        and not endpoint.latency.can_predict(tokens)
-    )
+    if not is_patient(candidate):
+        return False
+    tokens = int(candidate.endpoint.prefill_left(candidate.request).tokens)
+    return tokens > 2 * tuning.TELLING_TOKENS and not candidate.endpoint.latency.can_predict(tokens)
 
 
 def _allowed_backlog_s(candidate: Candidate) -> float:

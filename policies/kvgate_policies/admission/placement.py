@@ -5,7 +5,7 @@ it do not take what it waits for. Nothing here allocates: the scheduler does, be
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection
 from itertools import chain
 from typing import NamedTuple
@@ -36,7 +36,9 @@ class Sweep:
         """When the clock alone will let one of those that it left waiting there start."""
         self._endpoints, self._changed, self._now_s = endpoints, changed, now_s
         self._left_waiting: defaultdict[Endpoint, list[Blocked]] = defaultdict(list)
-        self._promised_blocks: Counter[Endpoint] = Counter()
+        self._stalls: dict[Endpoint, Wait] = {}
+        """Where one of those lacks what everyone behind it would lack too."""
+        self._promised_blocks: defaultdict[Endpoint, int] = defaultdict(int)
         self._ranked: list[Endpoint] = []
 
     def order(self, queue: Queue) -> list[Request]:
@@ -63,17 +65,16 @@ class Sweep:
         def lacking_blocks(endpoint: Endpoint) -> float:
             if needs[endpoint].is_slight and request.estimate.line is Line.ROOM:
                 return 0
-            room = endpoint.lease_room(tuning.LEASE_FILL) - self._promised_blocks[endpoint]
-            return max(needs[endpoint].blocks - room, 0)
+            new_blocks = needs[endpoint].blocks + self._promised_blocks[endpoint]
+            return endpoint.lacks_for_leases(new_blocks, tuning.LEASE_FILL)
 
-        best = min(
-            endpoints, key=lambda each: (lacking_blocks(each), -each.cached_tokens(request), each.load)
-        )
-        if not (lacking := lacking_blocks(best)):
+        lacking = {each: lacking_blocks(each) for each in endpoints}
+        best = min(endpoints, key=lambda each: (lacking[each], -each.cached_tokens(request), each.load))
+        if not lacking[best]:
             return Room(best, is_free=True)
         for endpoint in endpoints:
             self._left_waiting[endpoint].append(Blocked(request, Wait.SESSION, head_of_line=False))
-        if (ended := rotation.leases_to_end(best, lacking, self._now_s, request, is_due=is_due)) is None:
+        if (ended := rotation.make_room(request, best, lacking[best], self._now_s, is_due=is_due)) is None:
             return Wait.SESSION
         self._promised_blocks[best] += needs[best].blocks
         return Room(best, False, ended)
@@ -82,16 +83,15 @@ class Sweep:
         """Where it can start now, or else why it must wait, or why it must be refused."""
         if not (endpoints := self._shortlist(request)):
             return Wait.BACKEND
-        stalls = {each: checks.stall_in(self._left_waiting[each]) for each in endpoints}
-        if all(stalls.values()):  # there is no need to route
-            return stalls[endpoints[0]] or Wait.TURN
+        if self._stalls and all(each in self._stalls for each in endpoints):  # there is no need to route
+            return self._stalls[endpoints[0]]
 
         first_choice: Candidate | None = None
         outcome: Wait | Reason = Reason.DEADLINE
         for candidate in routing.route(request, endpoints, self._now_s):
             if first_choice and not routing.is_worth_moving(first_choice, candidate):
                 continue
-            if (wait := stalls[candidate.endpoint]) is None:
+            if (wait := self._stalls.get(candidate.endpoint)) is None:
                 if (blocked := checks.check(candidate, self._left_waiting[candidate.endpoint])) is None:
                     return self._chosen(candidate)
                 if blocked.wait is Wait.MEMORY and feasibility.memory_comes_too_late(candidate):
@@ -105,18 +105,18 @@ class Sweep:
                 first_choice, outcome = candidate, wait
         return outcome
 
-    def place_regardless(self, request: Request) -> tuple[Candidate, Reason | Wait | None]:
+    def place_regardless(self, request: Request) -> tuple[Endpoint, Reason | Wait | None]:
         """For `observe`: its best endpoint, and why an enforcing gate would not have started it there."""
         endpoints = self._shortlist(request)
         able = [endpoint for endpoint in endpoints if not feasibility.objection(request, endpoint)]
         candidate = self._chosen(routing.score(request, able or endpoints, self._now_s)[0])
         if objection := feasibility.objection(request, candidate.endpoint):
-            return candidate, objection.reason
+            return candidate.endpoint, objection.reason
         wait = blocked.wait if (blocked := checks.check(candidate)) else None
         is_late = feasibility.is_late(candidate) or (
             wait is Wait.MEMORY and feasibility.memory_comes_too_late(candidate)
         )
-        return candidate, Reason.DEADLINE if is_late else wait
+        return candidate.endpoint, Reason.DEADLINE if is_late else wait
 
     def _shortlist(self, request: Request) -> list[Endpoint]:
         if len(endpoints := self._endpoints.open_for(request)) > 1:
@@ -133,6 +133,8 @@ class Sweep:
     def _leave_waiting(self, candidate: Candidate, blocked: Blocked) -> None:
         """Memory comes free with an event, but prefill time with the clock alone."""
         self._left_waiting[candidate.endpoint].append(blocked)
+        if blocked.head_of_line:
+            self._stalls[candidate.endpoint] = blocked.wait
         if reservation := blocked.reservation:
             candidate.allocation.reserved_from_step = candidate.endpoint.clock.steps + reservation.steps
         elif blocked.wait is Wait.PREFILL and (delay_s := pacing.delay_s(candidate)):

@@ -7,11 +7,11 @@ it happens as seldom as the clients' patience allows.
 """
 
 import math
-from collections import defaultdict, deque
+from collections import deque
 from typing import NamedTuple
 
 from kvgate_policies import tuning
-from kvgate_policies.cache.leases import Lessee
+from kvgate_policies.cache.leases import Leases, Lessee
 from kvgate_policies.cache.sessions import Session
 from kvgate_policies.endpoint.state import Endpoint
 from kvgate_policies.predictors.latency import Work
@@ -42,11 +42,8 @@ def need_of(request: Request, endpoint: Endpoint) -> Need:
     assert request.session is not None
     allocation, hashes = endpoint.allocation_for(request), request.cost.prompts[0].block_hashes
     covered, forked = endpoint.cache.leases.cover(request.session, hashes)
-    work, own = (
-        Work.between(covered * request.cost.hash_block_tokens, allocation.prompt_tokens),
-        len(hashes) - covered,
-    )
-    rebuild_s = endpoint.latency.prefill_s(work)
+    work = Work.between(covered * request.cost.hash_block_tokens, allocation.prompt_tokens)
+    own, rebuild_s = len(hashes) - covered, endpoint.latency.prefill_s(work)
     return Need(own * allocation.blocks_per_hash, rebuild_s, endpoint.is_quick(rebuild_s) or forked >= own)
 
 
@@ -68,54 +65,66 @@ def timeout_s(request: Request) -> float:
     return min(request.client_timeout_s or math.inf, leaves_s)
 
 
-def leases_to_end(
-    endpoint: Endpoint,
-    lacking_blocks: float,
-    now_s: float,
-    request: Request | None = None,
-    *,
-    is_due: bool = False,
+def make_room(
+    request: Request, endpoint: Endpoint, lacking_blocks: float, now_s: float, *, is_due: bool
 ) -> list[Session] | None:
-    """The greatest first, until so much will be free. None if the request may not end enough of them."""
+    """The leases to end for a held turn. None if it may not end enough of them, and so goes on waiting."""
     leases = endpoint.cache.leases
-    if request and not is_due and leases.blocks_by_lessee.keys() <= {Lessee.of(request)}:
+    if not is_due and leases.blocks_by_lessee.keys() <= {Lessee.of(request)}:
         return None
-    shares = defaultdict[str, float](float)
-    for lessee, blocks in leases.blocks_by_lessee.items():
-        shares[lessee.tenant] += blocks / lessee.weight
+    live = list(leases.live(now_s))
+    oldest = next((each for each in live if not leases.is_in_use(each)), None)
+    if now_s >= request.estimate.overdue_s and oldest and not leases.is_entering(oldest):
+        return [oldest]
+    if sum(leases.is_entering(each) and each.tenant == request.tenant.name for each in live) > 1:
+        return None  # it would only queue behind those rebuilds, in room that a resident could have used
+    return _greatest(leases, _may_end(request, endpoint, live, is_due=is_due), lacking_blocks, now_s)
+
+
+def renew(request: Request, session: Session, endpoint: Endpoint, now_s: float) -> list[Session]:
+    """On admission. Return those whose leases must end, before the engine evicts what it should keep."""
+    leases = endpoint.cache.leases
+    if not is_turn(request, endpoint, now_s):
+        return [session] if leases.is_held_by(session) else []
+    if not leases.is_held_by(session):
+        need = need_of(request, endpoint)
+        if endpoint.is_quick(need.rebuild_s) and endpoint.lacks_for_leases(need.blocks, tuning.LEASE_FILL):
+            return []
+    endpoint.lease(request, session)
+    if not (lacking_blocks := endpoint.lacks_for_leases(0, tuning.LEASE_LIMIT)):
+        return []
+    return _greatest(leases, list(leases.live(now_s)), lacking_blocks, now_s) or []
+
+
+def _may_end(request: Request, endpoint: Endpoint, live: list[Session], *, is_due: bool) -> list[Session]:
+    """A lower class's leases, and a tenant's that would still have more or, once it is due, has as much."""
+    leases, shares = endpoint.cache.leases, endpoint.cache.leases.shares()
+    own_blocks = endpoint.allocation_for(request).blocks()
+
+    def yields(session: Session) -> bool:
+        priority, tenant, weight = (lease := leases.by_session[session]).lessee
+        # Two that are due must not take turns to end each other's.
+        if priority != request.priority or leases.is_entering(session):
+            return priority > request.priority
+        swing = 0 if is_due else own_blocks / request.tenant.weight + lease.blocks / weight
+        return shares[tenant] >= shares[request.tenant.name] + swing
+
+    return list(filter(yields, live))
+
+
+def _greatest(leases: Leases, of: list[Session], lacking_blocks: float, now_s: float) -> list[Session] | None:
+    """The lowest class's largest tenant's first, until so much will be free. None if they are too few."""
+    live, shares = list(leases.live(now_s)), leases.shares()
 
     def greatness(session: Session) -> tuple[int, float, bool]:
         lessee = leases.by_session[session].lessee
         return lessee.priority, shares[lessee.tenant], not leases.is_in_use(session)
 
-    def is_entering(session: Session) -> bool:
-        """Its lease is for a turn that has yet to start. Two that are due must not take turns to end that."""
-        return bool(session.turn and session.turn.is_queued and not leases.by_session[session].is_answered)
-
-    def may_end(request: Request, session: Session) -> bool:
-        """A lower class's, or a tenant's that would still have more or, once it is due, has as much."""
-        lease, own_share = leases.by_session[session], shares[request.tenant.name]
-        priority, tenant, weight = lease.lessee
-        if priority != request.priority or is_entering(session):
-            return priority > request.priority
-        if not is_due:
-            own_share += (
-                endpoint.allocation_for(request).blocks() / request.tenant.weight + lease.blocks / weight
-            )
-        return shares[tenant] >= own_share
-
-    live = list(leases.live(now_s))
-    oldest_first = deque(each for each in live if not leases.is_in_use(each))
-    if request and now_s >= request.estimate.overdue_s and oldest_first and not is_entering(oldest_first[0]):
-        return [oldest_first[0]]
-    if request and sum(is_entering(each) and each.tenant == request.tenant.name for each in live) > 1:
-        return None  # it would only queue behind those rebuilds, in room that a resident could have used
     ended: list[Session] = []
+    oldest_first = deque(each for each in live if not leases.is_in_use(each))
     leaving_blocks = leases.leaving_blocks(now_s)
     # Of equals the least recently used comes first, whose room is free at once.
-    for session in sorted(
-        (each for each in live if not request or may_end(request, each)), key=greatness, reverse=True
-    ):
+    for session in sorted(of, key=greatness, reverse=True):
         is_at_once = bool(oldest_first) and session is oldest_first[0]
         if lacking_blocks <= (0 if is_at_once else leaving_blocks):
             return ended
@@ -124,16 +133,3 @@ def leases_to_end(
         ended.append(session)
         lacking_blocks -= leases.own_blocks(session)
     return ended if lacking_blocks <= leaving_blocks or len(ended) == len(live) else None
-
-
-def renew(request: Request, endpoint: Endpoint, now_s: float) -> list[Session]:
-    """On admission. Return those whose leases must end, before the engine evicts what it should keep."""
-    if request.session is None or not is_turn(request, endpoint, now_s):
-        return [request.session] if request.session else []
-    if not endpoint.cache.leases.is_held_by(request.session):
-        need = need_of(request, endpoint)
-        if endpoint.is_quick(need.rebuild_s) and need.blocks > endpoint.lease_room(tuning.LEASE_FILL):
-            return []
-    endpoint.lease(request, request.session)
-    lacking_blocks = -endpoint.lease_room(tuning.LEASE_LIMIT)
-    return (lacking_blocks > 0 and leases_to_end(endpoint, lacking_blocks, now_s)) or []

@@ -49,8 +49,7 @@ class HitAudit:
         ]
 
     def expect(self, request: Request, expected: Expected) -> None:
-        if expected.hit_tokens or expected.use:
-            self._sent[request] = expected
+        self._sent[request] = expected
 
     def confirm(self, request: Request, now_s: float, told_tokens: int | None = None) -> None:
         """Its prefill has ended, and its reply may have told its hit."""

@@ -4,7 +4,7 @@ Ending a lease frees nothing by itself, as the engine evicts the least recently 
 has ended or run out still takes its room, until it is older than every other that is not in use.
 """
 
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -66,16 +66,27 @@ class Leases:
         return Cover(sum(length for length, _ in stretches), forked)
 
     def kept_for(self, session: Session, cost: Cost) -> int:
-        """How many of a turn's hashes should be cached thanks to its lease."""
+        """How many of a turn's tokens should be cached thanks to its lease."""
         if not (self.is_held_by(session) and (lease := self.by_session[session]).is_answered):
             return 0
-        return common_length(lease.history.prompts[0], cost.prompts[0].block_hashes)
+        return common_length(lease.history.prompts[0], cost.prompts[0].block_hashes) * cost.hash_block_tokens
 
     def is_held_by(self, session: Session) -> bool:
         return session.leased_on == self._endpoint
 
     def is_in_use(self, session: Session) -> bool:
         return session.turn is not None and session.turn.endpoint == self._endpoint
+
+    def is_entering(self, session: Session) -> bool:
+        """Its lease is for a turn that has yet to start."""
+        return bool(session.turn and session.turn.is_queued and not self.by_session[session].is_answered)
+
+    def shares(self) -> defaultdict[str, float]:
+        """The blocks that each tenant leases, for its weight."""
+        shares = defaultdict[str, float](float)
+        for lessee, blocks in self.blocks_by_lessee.items():
+            shares[lessee.tenant] += blocks / lessee.weight
+        return shares
 
     def live(self, now_s: float) -> Iterator[Session]:
         return (session for session in self.by_session if self._is_live(session, now_s))

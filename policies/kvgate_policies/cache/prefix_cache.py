@@ -12,10 +12,12 @@ Invariants:
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from enum import IntEnum, auto
 from itertools import chain
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from kvgate_policies.cache.tree import PrefixTree, Run
 
@@ -47,8 +49,7 @@ class Holder:
     """How many of them others hold too."""
 
 
-@dataclass(slots=True)
-class _State:
+class _State(Struct):
     blocks_per_hash: int
     """Or all the blocks, in a run with no hashes."""
     place: _Place = _NOWHERE
@@ -56,7 +57,7 @@ class _State:
     leases: int = 0
 
     def __copy__(self) -> "_State":
-        return replace(self, holders=set(self.holders))
+        return _State(self.blocks_per_hash, self.place, set(self.holders), self.leases)
 
 
 def _blocks(run: Run[_State]) -> int:
@@ -85,7 +86,7 @@ class PrefixCache:
         return Hit(gpu, host)
 
     def held(self, hashes: Sequence[int]) -> int:
-        return sum(length for run, length in self._tree.path(hashes) if run.state.holders)
+        return sum([length for run, length in self._tree.path(hashes) if run.state.holders])
 
     def leases_along(self, hashes: Sequence[int]) -> list[tuple[int, int]]:
         """The stretches that a prompt begins with: the length of each, and how many lease it."""
@@ -128,20 +129,22 @@ class PrefixCache:
     def send(self, prompts: Iterable[Sequence[int]]) -> None:
         """Their holder has been sent, so the engine will compute these blocks or copy them to the GPU."""
         self.version = object()
-        self._move(prompts, {_NOWHERE: _SENT, _HOST: _GPU})
+        self._move_held(prompts, {_NOWHERE: _SENT, _HOST: _GPU})
 
     def confirm(self, prompts: Iterable[Sequence[int]]) -> None:
         """The engine has computed them, so they will outlast their holder."""
-        self._move(prompts, {_SENT: _GPU})
+        self._move_held(prompts, {_SENT: _GPU})
 
     def release(self, holder: Holder, unhashed_blocks: int = 0) -> None:
         """Its `unhashed_blocks`, such as its answer's, take room in the cache all the same."""
         freed: list[Run[_State]] = []
         for hashes in holder.prompts:
             first = len(freed)
-            for run in [run for run, _ in self._tree.path(hashes) if holder in run.state.holders]:
+            for run, _ in self._tree.path(hashes):
+                if holder not in (holders := run.state.holders):
+                    continue
                 self._count(run, -1)
-                (holders := run.state.holders).remove(holder)
+                holders.remove(holder)
                 if len(holders) == 1:
                     next(iter(holders)).shared_hashes -= len(run.hashes)
                 if not holders and run.state.place is _SENT:
@@ -161,27 +164,23 @@ class PrefixCache:
     def lease(self, holder: Holder) -> None:
         """Count its blocks as kept, whether or not the engine has them yet."""
         for run in reversed(self._claim(holder.prompts[0], holder.blocks_per_hash)):
-            self._count(run, -1)
-            run.state.leases += 1
-            self._count(run, 1)
+            self._set_leases(run, run.state.leases + 1)
             if not run.state.holders and (order := self._idle.get(run.state.place)) is not None:
                 order[run] = None  # it is about to be used
                 order.move_to_end(run)
 
     def end_lease(self, holder: Holder) -> None:
         for run, _ in self._tree.path(holder.prompts[0]):
-            self._count(run, -1)
-            run.state.leases -= 1
-            self._count(run, 1)
+            self._set_leases(run, run.state.leases - 1)
             self._forget_if_unused(run)
 
     def evict(self, gpu_blocks: float, host_blocks: float = 0) -> None:
         """Down to so many idle blocks on the GPU, and so many more that only the host has."""
         for place, room, below in (_GPU, gpu_blocks, _HOST), (_HOST, host_blocks, _NOWHERE):
             order = self._idle[place]
-            while order and (excess := math.ceil(self.idle_blocks[place] - room)) > 0:
+            while order and (excess := self.idle_blocks[place] - room) > 0:
                 run, _ = order.popitem(last=False)
-                if (kept := self._cut_end(run, excess)) is not None:
+                if (kept := self._cut_end(run, math.ceil(excess))) is not None:
                     order[kept] = None
                     order.move_to_end(kept, last=False)
                 self._count(run, -1)
@@ -213,13 +212,22 @@ class PrefixCache:
             runs.append(self._tree.add(hashes[depth:], _State(blocks_per_hash)))
         return runs
 
-    def _move(self, prompts: Iterable[Sequence[int]], moves: dict[_Place, _Place]) -> None:
+    def _move_held(self, prompts: Iterable[Sequence[int]], moves: dict[_Place, _Place]) -> None:
         for hashes in prompts:
             for run, length in self._tree.path(hashes):
                 if place := moves.get(run.state.place):
-                    self._count(head := self._tree.head(run, length), -1)
+                    head = self._tree.head(run, length)
+                    if head.state.place is _HOST and head.state.leases:
+                        self.leased_host_blocks -= _blocks(head)
                     head.state.place = place
-                    self._count(head, 1)
+
+    def _set_leases(self, run: Run[_State], leases: int) -> None:
+        if leases and run.state.leases:  # the totals count it once either way
+            run.state.leases = leases
+            return
+        self._count(run, -1)
+        run.state.leases = leases
+        self._count(run, 1)
 
     def _cut_end(self, run: Run[_State], blocks: int) -> Run[_State] | None:
         """Leave it with its last so many blocks, and return the rest."""

@@ -7,10 +7,10 @@ new history belongs to a task that is under way. Only hashes are kept, and every
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import count, takewhile
+from itertools import count, repeat, takewhile
 
 from cachetools import LRUCache
+from msgspec import Struct, field
 
 from kvgate_policies.endpoint.info import EndpointId
 from kvgate_policies.predictors.pauses import Pause, Pauses
@@ -24,8 +24,7 @@ _TAIL_HASHES = 2
 _Key = tuple[str, int]
 
 
-@dataclass(slots=True, eq=False)
-class Session:
+class Session(Struct, eq=False):
     tenant: str
     is_under_way: bool = False
     """It has had an answer, or carries on the work of a session that has."""
@@ -45,14 +44,15 @@ class Session:
     @property
     def keep_s(self) -> float:
         """For how long after a turn it is likely to return. Zero if its like do not."""
-        if self.kinds and self.kinds[0].is_settled:
-            return self.kinds[0].keep_s
-        return max((each.keep_s for each in self.kinds), default=0.0)
+        if not self.kinds:
+            return 0.0
+        return self.kinds[0].keep_s if self.kinds[0].is_settled else max(each.keep_s for each in self.kinds)
 
 
 class SessionTable:
     def __init__(self) -> None:
-        self._sessions: LRUCache[_Key, Session] = LRUCache(_TAIL_HASHES * _MAX_SESSIONS)
+        self._sessions: OrderedDict[_Key, Session] = OrderedDict()
+        """By the last hashes of their latest prompts, the longest silent first."""
         self._ids_under_way: LRUCache[_Key, bool] = LRUCache(_MAX_SESSIONS)
         self._pauses: LRUCache[_Key, Pauses] = LRUCache(_MAX_CLIENT_KINDS)
         self._between_turns: OrderedDict[Session, None] = OrderedDict()
@@ -60,29 +60,33 @@ class SessionTable:
     def begin_turn(self, request: Request, *, is_long: bool) -> Session:
         """The session that it continues, or a new one. Only long prompts are worth learning from."""
         tenant, hashes = request.tenant.name, request.cost.prompts[0].block_hashes
-        keys = ((tenant, each) for each in reversed(hashes))
-        extended = next((self._sessions[key] for key in keys if key in self._sessions), Session(tenant))
-        session = extended
-        if extended.turn is not None:  # then this one runs beside it, as a sub-agent does
-            session = Session(tenant, extended.is_under_way, longest_tokens=extended.longest_tokens)
+        tokens, keys = request.cost.prompts[0].tokens, zip(repeat(tenant), reversed(hashes))
+        session = next(filter(None, map(self._sessions.get, keys)), None) or Session(tenant)
+        if session.turn is not None:  # then this one runs beside it, as a sub-agent does
+            session = Session(tenant, session.is_under_way, longest_tokens=session.longest_tokens)
         # A history grows. A retry does not, nor do people's short questions after one long prompt.
-        if session.pause and request.cost.prompt_tokens > session.longest_tokens:
+        if session.pause and tokens > session.longest_tokens:
             session.has_returned, session.pause.length_s = True, request.arrived_s - session.pause.began_s
             for pauses in session.kinds:
                 pauses.refit(request.arrived_s)
-        session.longest_tokens = max(session.longest_tokens, request.cost.prompt_tokens)
+        session.longest_tokens = max(session.longest_tokens, tokens)
         self._between_turns.pop(session, None)
 
-        is_agent, ids = session.has_returned or request.has_tool_results, request.session_ids
-        session.is_under_way |= is_agent or any((tenant, each) in self._ids_under_way for each in ids)
-        if is_agent:  # so not by a side request, such as one for a title
-            self._ids_under_way.update({(tenant, each): True for each in ids})
+        is_agent = session.has_returned or request.has_tool_results
+        session.is_under_way |= is_agent
+        for id in request.session_ids:
+            if is_agent:  # so not by a side request, such as one for a title
+                self._ids_under_way[tenant, id] = True
+            session.is_under_way |= (tenant, id) in self._ids_under_way
 
         for key in session.keys:
             if self._sessions.get(key) is session:
                 del self._sessions[key]
         session.keys = [(tenant, each) for each in hashes[-_TAIL_HASHES:]]
-        self._sessions.update(dict.fromkeys(session.keys, session))
+        for key in session.keys:
+            self._sessions[key] = session
+            if len(self._sessions) > _TAIL_HASHES * _MAX_SESSIONS:
+                self._sessions.popitem(last=False)
         session.kinds = self._kinds_of(tenant, hashes[0], is_agent=is_agent) if is_long else ()
         session.turn, session.pause = request, None
         if request.patience_s < math.inf:
@@ -124,6 +128,4 @@ class SessionTable:
         kinds = [(tenant, opening)]
         if is_agent or kinds[0] not in self._pauses:
             kinds.append((tenant, is_agent))
-        for kind in kinds:
-            self._pauses[kind] = self._pauses.get(kind) or Pauses()
-        return [self._pauses[kind] for kind in kinds]
+        return [self._pauses.setdefault(kind, Pauses()) for kind in kinds]

@@ -7,14 +7,14 @@ link to its parent; and two prompts agree up to a point and never after it, whic
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass
 from typing import Generic, TypeVar
+
+from msgspec import Struct
 
 State = TypeVar("State")
 
 
-@dataclass(slots=True, eq=False)
-class Run(Generic[State]):
+class Run(Struct, Generic[State], eq=False):
     """Consecutive blocks that are all in one state."""
 
     hashes: list[int]
@@ -30,18 +30,12 @@ class PrefixTree(Generic[State]):
 
     def path(self, hashes: Sequence[int]) -> list[tuple[Run[State], int]]:
         """The runs that a prompt begins with, each with how many of its leading hashes are the prompt's."""
-        path, depth = [], 0
-        while depth < len(hashes) and (run := self._runs.get(hashes[depth])):
+        path, depth, end = [], 0, len(hashes)
+        while depth < end and (run := self._runs.get(hashes[depth])):
             length = common_length(run.hashes, hashes, depth)
             path.append((run, length))
             depth += length
         return path
-
-    def matched(self, hashes: Sequence[int]) -> int:
-        """How many of a prompt's leading hashes are in the tree."""
-        if not hashes or hashes[0] not in self._runs:
-            return 0
-        return sum(length for _, length in self.path(hashes))
 
     def add(self, hashes: Sequence[int], state: State) -> Run[State]:
         run = self._runs[hashes[0]] = Run(list(hashes), state)

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from kvgate_policies.cache.prefix_cache import Holder
 from kvgate_policies.cache.tree import PrefixTree
@@ -11,7 +12,7 @@ from kvgate_policies.endpoint.info import CacheConfig
 from kvgate_policies.predictors.latency import Work
 
 
-class Uncached(NamedTuple):
+class Uncached(Struct):
     """What is left to compute, and to copy from host memory, as of one version of the prefix cache."""
 
     work: Work
@@ -28,7 +29,7 @@ class Allocation(Holder):
         self.uses_cache = config.prefix_caching and cost.reads_cache
         blocks_per_hash, misaligned = divmod(cost.hash_block_tokens, config.block_tokens)
         super().__init__([], blocks_per_hash)
-        self.private_blocks = 0
+        self.private_blocks = self.hash_count = 0
         self.tail_tokens = 1
         for prompt in cost.prompts:
             # vLLM recomputes a prompt's last token, so the block that holds it is never shared.
@@ -38,11 +39,12 @@ class Allocation(Holder):
                 whole *= cost.n
             elif not misaligned and (hashes := prompt.block_hashes[: whole // self.blocks_per_hash]):
                 self.prompts.append(hashes)
+                self.hash_count += len(hashes)
                 whole -= len(hashes) * self.blocks_per_hash
             self.private_blocks += whole
-        self.repeated_hashes = _repeated(self.prompts) if len(self.prompts) > 1 else [0] * len(self.prompts)
+        self.repeated_hashes = _repeated(self.prompts) if len(self.prompts) > 1 else {}
         """How many of each one's hashes an earlier prompt of the list has too."""
-        self.hash_count = sum(map(len, self.prompts)) - sum(self.repeated_hashes)
+        self.hash_count -= sum(self.repeated_hashes.values())
 
         sizes = [prompt.tokens for prompt in cost.prompts] or [0]
         self.prompt_tokens = sum(sizes)
@@ -51,8 +53,10 @@ class Allocation(Holder):
         room = max(config.max_model_len - min(sizes), 0) if cost.exact else config.max_model_len
         self.max_tokens = room if cost.max_tokens is None else min(cost.max_tokens, room)
         self.min_tokens = min(cost.min_tokens, self.max_tokens)
+        self.own_blocks_at_start = self.own_blocks(0)
+        self.own_blocks_at_most = self.own_blocks(self.max_tokens)
 
-        self.uncached = Uncached(Work(), 0, None)
+        self.uncached: Uncached | None = None
         self.reserved_from_step = math.inf
         """While it waits, the step by which room is being made for it."""
         self.chunked_tokens = 0
@@ -60,7 +64,7 @@ class Allocation(Holder):
 
     def own_blocks(self, generated: float) -> int:
         """Those that no other request can share."""
-        growth = self.config.blocks_for(self.tail_tokens + int(generated))
+        growth = self.config.blocks_for(self.tail_tokens + int(generated)) if generated else 1
         return self.private_blocks + self.sequences * growth
 
     def blocks(self, generated: float = 0) -> int:
@@ -68,11 +72,11 @@ class Allocation(Holder):
         return self.hash_count * self.blocks_per_hash + self.own_blocks(generated)
 
 
-def _repeated(prompts: list[Sequence[int]]) -> list[int]:
+def _repeated(prompts: list[Sequence[int]]) -> dict[int, int]:
     seen: PrefixTree[None] = PrefixTree()
-    counts = []
-    for hashes in prompts:
-        counts.append(count := seen.matched(hashes))
+    counts = {}
+    for index, hashes in enumerate(prompts):
+        counts[index] = count = sum(length for _, length in seen.path(hashes))
         if count < len(hashes):
             seen.add(hashes[count:], None)
     return counts

@@ -27,8 +27,8 @@ class KVCacheManager:
 
     def hashes_held(self, newcomer: Allocation) -> int:
         held = 0
-        for hashes, repeated in zip(newcomer.prompts, newcomer.repeated_hashes, strict=True):
-            held += max(self.prefixes.held(hashes) - repeated, 0)
+        for index, hashes in enumerate(newcomer.prompts):
+            held += max(self.prefixes.held(hashes) - newcomer.repeated_hashes.get(index, 0), 0)
         return held
 
     def new_blocks(self, newcomer: Allocation, generated: float = 0) -> int:
@@ -47,8 +47,8 @@ class KVCacheManager:
 
     def _count(self, allocation: Allocation, sign: int) -> None:
         self.sequences += sign * allocation.sequences
-        self._own_blocks_at_start += sign * allocation.own_blocks(0)
-        self._own_blocks_at_most += sign * allocation.own_blocks(allocation.max_tokens)
+        self._own_blocks_at_start += sign * allocation.own_blocks_at_start
+        self._own_blocks_at_most += sign * allocation.own_blocks_at_most
 
     def check_invariants(self) -> None:
         self.prefixes.check_invariants()

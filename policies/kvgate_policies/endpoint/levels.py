@@ -56,10 +56,6 @@ class ProtectedLevels:
             return
         self._tighten()
 
-    @property
-    def has_levels(self) -> bool:
-        return bool(self.ttft_s or self.tpot_s or self.stall_s)
-
     def outranks(self, slo: Slo) -> bool:
         """Whether others that may come at any moment have a tighter deadline than this."""
         return (self.ttft_s or math.inf) < (slo.ttft_s or math.inf)
@@ -69,3 +65,6 @@ class ProtectedLevels:
             return min(filter(None, (getattr(slo, level) for slo in self._seen_s)), default=None)
 
         self.ttft_s, self.tpot_s, self.stall_s = least("ttft_s"), least("tpot_s"), least("stall_s")
+        self.has_levels = bool(self.ttft_s or self.tpot_s or self.stall_s)
+        self.longest_wait_s = min(self.ttft_s or math.inf, self.stall_s or math.inf)
+        """For a first token, or for the next."""

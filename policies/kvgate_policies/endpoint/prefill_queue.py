@@ -5,34 +5,17 @@ nothing, so its prefill is taken to end when predicted, or when a later one does
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from kvgate_policies import tuning
-from kvgate_policies.endpoint.step_clock import StepClock
-from kvgate_policies.predictors.latency import Interval, LatencyPredictor, Work
+from kvgate_policies.endpoint.step_clock import Mark, StepClock
+from kvgate_policies.predictors.latency import LatencyPredictor, Work
 from kvgate_policies.request import Request
 
 
-class Mark(NamedTuple):
-    """A moment, and all that the engine had done by then."""
-
-    at_s: float
-    work: Work
-    prefills: int
-    steps: float
-    context_read: float
-
-    def until(self, end: "Mark", steps: float, leads: int = 0) -> Interval:
-        """The interval to a later mark, in which the engine is known to have made so many steps."""
-        context_tokens = (end.context_read - self.context_read) * steps / max(end.steps - self.steps, 1)
-        decode_steps = max(steps - (end.prefills - self.prefills), 0)
-        return Interval(end.at_s - self.at_s, end.work.minus(self.work), leads, decode_steps, context_tokens)
-
-
-@dataclass(slots=True)
-class Prefill:
+class Prefill(Struct):
     request: Request
     work: Work
     cost_s: float
@@ -90,15 +73,16 @@ class PrefillQueue:
         if last := self._last():
             last.alone &= now_s > last.due_s - last.cost_s / 2  # else the two may share a step
             start_s = max(start_s, last.due_s)
-        for earlier in islice(reversed(self._prefills.values()), tuning.SHARING_PREFILLS):
-            if earlier.due_s - earlier.cost_s < now_s + self._latency.lead_s / 2:
-                break
-            earlier.shared_s += cost_s
+            for earlier in islice(reversed(self._prefills.values()), tuning.SHARING_PREFILLS):
+                if earlier.due_s - earlier.cost_s < now_s + self._latency.lead_s / 2:
+                    break
+                earlier.shared_s += cost_s
         sent, due_s = self.mark(now_s), start_s + cost_s
-        self._prefills[request] = Prefill(request, work, cost_s, sent, due_s, signals, not last, self._sent_s)
+        prefill = Prefill(request, work, cost_s, sent, due_s, signals, not last, self._sent_s)
+        self._prefills[request] = prefill
         self._sent_s += cost_s
         self.last_sent_s = now_s
-        return self._prefills[request]
+        return prefill
 
     def resize(self, request: Request, work: Work) -> None:
         """A prefill was sent on a bound, and its true size is now known."""
@@ -182,7 +166,7 @@ class PrefillQueue:
         return self._sent_s - (max(last.due_s - now_s, 0.0) if last else 0.0)
 
     def _last(self) -> Prefill | None:
-        return next(reversed(self._prefills.values()), None)
+        return next(reversed(self._prefills.values())) if self._prefills else None
 
     def _is_running_late(self, overdue: Prefill, now_s: float) -> bool:
         """One that was overtaken, or is late out of all proportion, is held up by something else."""

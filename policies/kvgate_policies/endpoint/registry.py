@@ -81,11 +81,12 @@ class Endpoints:
         return id in self.by_id and bool(self.by_id[id].kv_cache.allocations)
 
     def forget_drained(self) -> None:
-        for id in [id for id in self._removed if not self.is_busy(id)]:
-            self._removed.remove(id)
-            self.by_id.pop(id, None)
-            self.scratch.pop(id, None)
-            self._index()
+        for id in list(self._removed):
+            if not self.is_busy(id):
+                self._removed.remove(id)
+                self.by_id.pop(id, None)
+                self.scratch.pop(id, None)
+                self._index()
 
     def _speeds_for(self, config: CacheConfig) -> LatencyPredictor:
         """A peer's. Of those with the model, the nearest in pool size is likeliest to have the same card."""

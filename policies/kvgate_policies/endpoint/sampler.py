@@ -4,8 +4,8 @@ import math
 
 from kvgate_policies import tuning
 from kvgate_policies.endpoint.info import EndpointMetrics
-from kvgate_policies.endpoint.prefill_queue import Mark, Prefill, PrefillQueue
-from kvgate_policies.endpoint.step_clock import Decode, StepClock
+from kvgate_policies.endpoint.prefill_queue import Prefill, PrefillQueue
+from kvgate_policies.endpoint.step_clock import Decode, Mark, StepClock
 from kvgate_policies.predictors.latency import Interval, LatencyPredictor
 from kvgate_policies.request import Request
 
@@ -20,8 +20,6 @@ class Sampler:
         self.token_gap_s = 0.0
         """The time between tokens that outputs have had of late, prefill included."""
         self._latency, self._clock, self._prefills = latency, clock, prefills
-        self._unstreamed: dict[Request, Mark] = {}
-        """When each of them that is decoding was sent."""
         self._stretch: Mark | None = None
         self._engine_queued_s = -math.inf
         """When requests were last seen queueing inside the engine, which spoils their times."""
@@ -51,10 +49,6 @@ class Sampler:
         elif prefill.due_s > self._bound_ends_s:
             self._slowest_token_s = math.inf
 
-    def on_decode(self, prefill: Prefill) -> None:
-        if not prefill.request.streamed:
-            self._unstreamed[prefill.request] = prefill.sent
-
     def on_end(
         self,
         request: Request,
@@ -66,12 +60,12 @@ class Sampler:
         counted: bool,
     ) -> None:
         """`counted` says that `generated` is the engine's own figure."""
-        sent, at_limit = self._unstreamed.pop(request, None), generated >= decode.allocation.max_tokens
+        sent, at_limit = decode.sent, generated >= decode.allocation.max_tokens
         if completed and (counted or request.streamed):
             _record_length(request, decode, generated, ended=not at_limit)
         # An unstreamed request lasted as many steps as its longest output has tokens.
         knows_steps = completed and counted and (decode.allocation.sequences == 1 or at_limit)
-        if sent and knows_steps and self._is_due(sent, now_s):
+        if knows_steps and not request.streamed and self._is_due(sent, now_s):
             self._learn(sent.until(self._prefills.mark(now_s), generated, leads=1), generated)
         if not self._clock.has_streams:
             self._stretch = None

@@ -43,7 +43,7 @@ class Endpoint:
         self.cache = EngineCache(id, config)
         self.kv_cache = KVCacheManager(self.cache.prefixes)
         self.latency = latency
-        self.clock = StepClock()
+        self.clock = StepClock(latency)
         self.prefills = PrefillQueue(self.latency, self.clock)
         self.sampler = Sampler(self.latency, self.clock, self.prefills)
         self.chunking: dict[Request, None] = {}
@@ -69,7 +69,7 @@ class Endpoint:
 
     @property
     def step_s(self) -> float:
-        return self.latency.step_s(self.clock.context_tokens)
+        return self.clock.step_s
 
     @property
     def load(self) -> float:
@@ -97,26 +97,27 @@ class Endpoint:
         """How long a pool of the longest prompts takes to prefill. A slow spell must not stretch that."""
         return sorted(self._refills_s)[len(self._refills_s) // 4] if self._refills_s else math.inf
 
-    def lease_room(self, fill: float) -> float:
-        """The blocks that new leases can take, if leases are to fill no more than this share of the cache.
+    def lacks_for_leases(self, new_blocks: float, fill: float) -> float:
+        """The blocks that are wanting, if leases grow by so many and may fill only this share of the cache.
 
         Whatever was used since the oldest lease takes room too, as the engine will evict that lease first.
         """
         cache, prefixes = self.cache, self.cache.prefixes
         if not cache.leases:
-            return math.inf
-        room = fill * self.lease_capacity - prefixes.leased_blocks
-        if self.hybrid_cost:  # its evictions are not mirrored
-            return room
+            return 0.0
+        leased = prefixes.leased_blocks + new_blocks
+        lacking = max(leased - fill * self.lease_capacity, 0.0)
+        # Other traffic cannot push the sessions out altogether. A hybrid cache's evictions are not mirrored.
+        most = leased - fill * (cache.blocks - self.config.blocks / 2)
+        if most <= lacking or self.hybrid_cost:
+            return lacking
         used = self.kv_cache.prompt_blocks + max(self._output_blocks, 0) + sum(prefixes.idle_blocks.values())
-        lacking = used + prefixes.leased_absent_blocks - fill * cache.blocks
-        spare = prefixes.blocks_before_a_lease(lacking + self.config.blocks) - lacking
-        # Other traffic cannot push the sessions out altogether.
-        return min(room, max(spare, fill * (cache.blocks - self.config.blocks / 2) - prefixes.leased_blocks))
+        to_evict = used + prefixes.leased_absent_blocks + new_blocks - fill * cache.blocks
+        return max(lacking, min(to_evict - prefixes.blocks_before_a_lease(to_evict), most))
 
     def is_quick(self, prefill_s: float) -> bool:
         """In a pool that is always full, only the whole step is well measured."""
-        return prefill_s < max(tuning.QUICK_STEPS * self.latency.bare_step_s, self.step_s)
+        return prefill_s < tuning.QUICK_STEPS * self.latency.bare_step_s or prefill_s < self.step_s
 
     def allocation_for(self, request: Request) -> Allocation:
         """What it takes here, or would if it were admitted."""
@@ -130,17 +131,18 @@ class Endpoint:
     def cached_tokens(self, request: Request) -> int:
         """Of its first prompt, in any tier."""
         chunked_tokens = self.allocation_for(request).chunked_tokens if request in self.chunking else 0
-        return sum(self.cache.hit(request.cost, 0, chunked_tokens))
+        return sum(self.cache.hit(request.cost, request.cost.prompts[0], chunked_tokens))
 
     def prefill_left(self, request: Request) -> Work:
         return self.cache.uncached(self.allocation_for(request)).work
 
-    def prefill_s(self, request: Request) -> float:
-        return self.latency.prefill_s(self.prefill_left(request))
+    def prefill_s(self, allocation: Allocation) -> float:
+        return self.latency.prefill_s(self.cache.uncached(allocation).work)
 
     def copy_s(self, request: Request) -> float:
         """From host memory. It delays the request, but runs beside the steps."""
-        return self.cache.host.token_s * self.cache.uncached(self.allocation_for(request)).host_tokens
+        token_s = self.cache.host.token_s
+        return token_s and token_s * self.cache.uncached(self.allocation_for(request)).host_tokens
 
     def refill_s(self, prompt_tokens: int, blocks: float) -> float:
         """How long it takes to fill so many blocks with such prompts."""
@@ -219,7 +221,7 @@ class Endpoint:
     def advance(self, now_s: float) -> None:
         """Let time pass: steps are made, and the prefills of unstreamed requests end unseen."""
         self.cache.leases.drop_oldest(now_s)
-        self.clock.advance(now_s - self.prefills.spent_s(now_s), self.step_s)
+        self.clock.advance(now_s - self.prefills.spent_s(now_s))
         for prefill in self.prefills.end_due(now_s):
             self.sampler.on_prefill(prefill)
             missed_s = 0.0 if self.prefills or self.clock.has_streams else now_s - prefill.due_s
@@ -227,13 +229,13 @@ class Endpoint:
 
     def admit(self, request: Request, now_s: float) -> None:
         request.become(ADMITTED)
-        request.endpoint = self.id
-        self.cache.admit(request, self.allocation_for(request))
-        self._allocate(request)
+        request.endpoint, allocation = self.id, self.allocation_for(request)
+        self.cache.admit(request, allocation)
+        self._allocate(request, allocation)
         self.chunking[request] = None
         if request.priority is not Priority.BATCH:
             self.last_foreground_s = now_s
-        if self.is_quick(self.prefill_s(request)):
+        if self.is_quick(self.prefill_s(allocation)):
             self.last_quick_s = now_s
 
     def lease(self, request: Request, session: Session) -> None:
@@ -242,8 +244,9 @@ class Endpoint:
         self.cache.leases.grant(request, session, self.allocation_for(request))
 
     def send_chunk(self, request: Request, tokens: int, now_s: float) -> None:
-        self._send(request, Work.between(self.cached_tokens(request), tokens), now_s, signals=True)
-        allocation = self.allocation_for(request)
+        allocation = self.kv_cache.allocations[request]
+        work = Work.between(self.cached_tokens(request), tokens)
+        self._send(request, allocation, work, now_s, signals=True)
         allocation.chunked_tokens, allocation.chunk_sent_s = tokens, now_s
         self._fill_cache(self._chunked_hashes(request))
 
@@ -260,9 +263,10 @@ class Endpoint:
 
     def send(self, request: Request, now_s: float) -> None:
         request.become(PREFILLING)
-        prefill = self._send(request, self.prefill_left(request), now_s, signals=request.streamed)
-        allocation = self.allocation_for(request)
-        prefill.saved_s = self.latency.prefill_s(Work.between(0, allocation.chunked_tokens))
+        work = self.cache.uncached(allocation := self.kv_cache.allocations[request]).work
+        prefill = self._send(request, allocation, work, now_s, signals=request.streamed)
+        if allocation.chunked_tokens:
+            prefill.saved_s = self.latency.prefill_s(Work.between(0, allocation.chunked_tokens))
         del self.chunking[request]
         self._fill_cache(allocation.prompts)
 
@@ -279,16 +283,18 @@ class Endpoint:
 
     def update_cost(self, request: Request) -> None:
         self._free(request, 0)
-        allocation = self._allocate(request)
+        self._allocate(request, allocation := self.allocation_for(request))
         if request.status is DECODING:
-            self.clock.join(request, replace(self.clock.leave(request), allocation=allocation))
+            decode = self.clock.leave(request)
+            decode.allocation = allocation
+            self.clock.join(request, decode)
         if request in self.prefills:
-            self.prefills.resize(request, self.prefill_left(request))
+            self.prefills.resize(request, self.cache.uncached(allocation).work)
         if request.status is not ADMITTED:
             self._fill_cache(allocation.prompts)
 
     def release(self, request: Request, outcome: Outcome, usage: Usage | None, now_s: float) -> None:
-        allocation, completed = self.allocation_for(request), outcome is Outcome.COMPLETED
+        allocation, completed = self.kv_cache.allocations[request], outcome is Outcome.COMPLETED
         if completed and request.status is PREFILLING:
             self._begin_decode(self._end_prefill(request, now_s), now_s)
         if completed:
@@ -320,27 +326,24 @@ class Endpoint:
         assert self.clock.sequences == sum(running[request].sequences for request in self.clock.decoding)
         assert running or self.scratch.is_empty
 
-    def _allocate(self, request: Request) -> Allocation:
-        allocation = self.allocation_for(request)
+    def _allocate(self, request: Request, allocation: Allocation) -> None:
         self.kv_cache.allocate(request, allocation)
         self.scratch.take(request, request.cost)
         self._forecast.add(request, allocation)
-        return allocation
 
     def _free(self, request: Request, generated: float) -> None:
         self.kv_cache.free(request, generated)
         self.scratch.give_back(request)
         self._forecast.remove(request)
 
-    def _send(self, request: Request, work: Work, now_s: float, *, signals: bool) -> Prefill:
+    def _send(
+        self, request: Request, allocation: Allocation, work: Work, now_s: float, *, signals: bool
+    ) -> Prefill:
         if self.protected.outranks(request.slo):
             self.last_patient_s = now_s
         if not self.prefills:
             self.sampler.time_streams(now_s)
-        prefill, allocation = (
-            self.prefills.send(request, work, now_s, signals=signals),
-            self.allocation_for(request),
-        )
+        prefill = self.prefills.send(request, work, now_s, signals=signals)
         if self.cache.uncached(allocation).host_tokens:
             prefill.alone, prefill.overtaken = False, True
         if tokens := allocation.chunked_tokens:
@@ -348,7 +351,7 @@ class Endpoint:
         return prefill
 
     def _confirm(self, request: Request, now_s: float) -> None:
-        self.cache.prefixes.confirm(self.allocation_for(request).prompts)
+        self.cache.prefixes.confirm(self.kv_cache.allocations[request].prompts)
         self.cache.audit.confirm(request, now_s)
 
     def _end_prefill(self, request: Request, now_s: float) -> Prefill:
@@ -359,10 +362,9 @@ class Endpoint:
         return prefill
 
     def _begin_decode(self, prefill: Prefill, now_s: float, steps_ago: float = 0.0) -> None:
-        request = prefill.request
+        request, first_step = prefill.request, self.clock.steps - steps_ago
         request.become(DECODING)
-        self.clock.join(request, Decode(self.allocation_for(request), self.clock.steps - steps_ago, now_s))
-        self.sampler.on_decode(prefill)
+        self.clock.join(request, Decode(self.kv_cache.allocations[request], prefill.sent, first_step, now_s))
 
     def _time(self, prefill: Prefill, now_s: float) -> None:
         self.sampler.time_streams(now_s)

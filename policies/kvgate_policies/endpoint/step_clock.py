@@ -4,19 +4,37 @@ Streams drive it while there are any, by their events; otherwise time does. Eith
 own token counter corrects it, since an event is not always a token.
 """
 
-from dataclasses import dataclass
 from itertools import islice
+
+from msgspec import Struct
 
 from kvgate_policies import tuning
 from kvgate_policies.endpoint.allocation import Allocation
+from kvgate_policies.predictors.latency import Interval, LatencyPredictor, Work
 from kvgate_policies.request import Request
 
 
-@dataclass(slots=True)
-class Decode:
+class Mark(Struct):
+    """A moment, and all that the engine had done by then."""
+
+    at_s: float
+    work: Work
+    prefills: int
+    steps: float
+    context_read: float
+
+    def until(self, end: "Mark", steps: float, leads: int = 0) -> Interval:
+        """The interval to a later mark, in which the engine is known to have made so many steps."""
+        context_tokens = (end.context_read - self.context_read) * steps / max(end.steps - self.steps, 1)
+        decode_steps = max(steps - (end.prefills - self.prefills), 0)
+        return Interval(end.at_s - self.at_s, end.work.minus(self.work), leads, decode_steps, context_tokens)
+
+
+class Decode(Struct):
     """One request's decoding."""
 
     allocation: Allocation
+    sent: Mark
     first_step: float
     began_s: float
     recorded_tokens: float = 0.0
@@ -24,12 +42,13 @@ class Decode:
 
 
 class StepClock:
-    def __init__(self) -> None:
+    def __init__(self, latency: LatencyPredictor) -> None:
         self.steps = 0.0
         self.decoding: dict[Request, Decode] = {}
         self.sequences = 0
         self.context_read = 0.0
         """The context of every sequence, summed over every step so far."""
+        self._latency = latency
         self._context_at_step_zero = 0.0
         self._ticks = 0
         self._streams: dict[Request, None] = {}
@@ -47,6 +66,10 @@ class StepClock:
     def context_tokens(self) -> float:
         return max(self._context_at_step_zero + self.sequences * self.steps, 0.0) if self.sequences else 0.0
 
+    @property
+    def step_s(self) -> float:
+        return self._latency.step_s(self.context_tokens)
+
     def generated(self, request: Request) -> float:
         """Tokens so far in each of its outputs."""
         if (decode := self.decoding.get(request)) is None:
@@ -61,7 +84,8 @@ class StepClock:
         self._tokens_since_scrape += sequences
         if request.streamed and sequences == 1:
             self._streams[request] = None
-            self._choose_references()
+            if len(self._references) < tuning.REFERENCE_STREAMS:
+                self._choose_references()
 
     def leave(self, request: Request) -> Decode:
         decode = self.decoding.pop(request)
@@ -73,20 +97,21 @@ class StepClock:
             self._choose_references()
         return decode
 
-    def advance(self, decode_s: float, step_s: float) -> None:
+    def advance(self, decode_s: float) -> None:
         """`decode_s` is the time so far that did not go to prefill."""
         if self._streams:
-            told = sorted(since + request.events for request, since in self._references.items())
+            told = sorted([since + request.events for request, since in self._references.items()])
             ticks = max(self._ticks, told[(len(told) - 1) // 2])
             steps, self._ticks = float(ticks - self._ticks), ticks
             if len(told) < tuning.REFERENCE_STREAMS:
                 self._choose_references()
         else:
-            steps = max(decode_s - self._decode_s, 0.0) / step_s if self.sequences else 0.0
+            steps = max(decode_s - self._decode_s, 0.0) / self.step_s if self.sequences else 0.0
         self._decode_s = decode_s
-        self._add(steps)
-        self._steps_since_scrape += steps
-        self._tokens_since_scrape += steps * self.sequences
+        if steps:
+            self._add(steps)
+            self._steps_since_scrape += steps
+            self._tokens_since_scrape += steps * self.sequences
 
     def correct(self, generated_tokens: int | None) -> None:
         """Take the engine's count since the last call, or None if it cannot be relied on."""

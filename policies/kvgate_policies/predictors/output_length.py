@@ -8,11 +8,10 @@ outputs turn long. Each table falls back on a broader one wherever it has seen l
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from statistics import NormalDist
 
 import numpy as np
-from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from kvgate_policies import tuning
@@ -121,14 +120,11 @@ class OutputLengthPredictor:
     """A table for each model and route, refined by prompt size, and that by tenant."""
 
     def __init__(self) -> None:
-        self._tables: LRUCache[tuple[object, ...], OutputLengths] = LRUCache(_MAX_TABLES)
+        self._shared, self._own = (lru_cache(_MAX_TABLES)(self._new_table) for _ in range(2))
+        """Apart, so that no number of tenants can push out what they all fall back on."""
 
     def table_for(self, model: str, route: str, prompt_tokens: int, tenant: str) -> OutputLengths:
-        size = int(2 * math.log2(max(prompt_tokens, 128)))
-        by_size = self._table((model, route, size), self._table((model, route), None))
-        return self._table((model, route, size, tenant), by_size)
+        return self._own((model, route), int(2 * math.log2(max(prompt_tokens, 128))), tenant)
 
-    def _table(self, key: tuple[object, ...], parent: OutputLengths | None) -> OutputLengths:
-        if (table := self._tables.get(key)) is None:
-            table = self._tables[key] = OutputLengths(parent)
-        return table
+    def _new_table(self, *key: object) -> OutputLengths:
+        return OutputLengths(self._shared(*key[:-1]) if len(key) > 1 else None)

@@ -7,15 +7,15 @@ The limit chosen is the one that would have paid best on the latest pauses.
 
 import math
 from collections import deque
-from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
+from msgspec import Struct, structs
 
 from kvgate_policies import tuning
 
 
-@dataclass(slots=True, eq=False)
-class Pause:
+class Pause(Struct, eq=False):
     began_s: float
     pays_for_s: float
     length_s: float = math.inf
@@ -47,14 +47,16 @@ class Pauses:
         if self.keep_s and self._since_fit < len(self._sample) // tuning.SETTLED_SAMPLES:
             return
         self._since_fit, self.keep_s = 0, 0.0
-        returns = sorted(
-            (each.length_s, each.pays_for_s) for each in self._sample if each.length_s < math.inf
-        )
-        if len(returns) < tuning.TRUSTED_SAMPLES:
+        fields = np.fromiter(chain.from_iterable(map(structs.astuple, self._sample)), float).reshape(-1, 3)
+        began_s, pays_for_s, lengths_s = fields[fields[:, 2].argsort()].T
+        limits_s = lengths_s[lengths_s < math.inf]
+        if len(limits_s) < tuning.TRUSTED_SAMPLES:
             return
-        limits_s, pays_for_s = np.array(returns).T
-        idle_s = np.array([min(each.length_s, now_s - each.began_s) for each in self._sample])
-        gains_s = pays_for_s.cumsum() - np.minimum(idle_s, limits_s[:, None]).sum(axis=1)
+        # Under a limit, each pause idles for its own length or for that limit, whichever is less.
+        idle_s = np.sort(np.minimum(lengths_s, now_s - began_s))
+        shorter = idle_s.searchsorted(limits_s)
+        costs_s = np.append(0.0, idle_s.cumsum())[shorter] + (len(idle_s) - shorter) * limits_s
+        gains_s = pays_for_s[: len(limits_s)].cumsum() - costs_s
         best = int(gains_s.argmax())
         # Where most do not return in time, a request is more likely a one-off than a turn.
         if gains_s[best] > 0 and best + 1 >= np.count_nonzero(idle_s > limits_s[best]):

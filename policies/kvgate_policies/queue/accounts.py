@@ -5,8 +5,7 @@ that a chat does not queue behind its own team's agents.
 """
 
 from dataclasses import dataclass
-
-from cachetools import LRUCache
+from functools import lru_cache
 
 from kvgate_policies.request import Line, Priority, Request
 
@@ -31,11 +30,10 @@ class Accounts:
     def __init__(self) -> None:
         self.round = dict.fromkeys(Priority, 0)
         """Of the least served tenant that waits."""
-        self._accounts: LRUCache[AccountId, Account] = LRUCache(_MAX_ACCOUNTS)
+        self._account = lru_cache(_MAX_ACCOUNTS)(lambda id: Account())
 
     def __getitem__(self, id: AccountId) -> Account:
-        if (account := self._accounts.get(id)) is None:
-            account = self._accounts[id] = Account()
+        account = self._account(id)
         account.rounds = max(account.rounds, self.round[id[0]] - 1)  # absence earns one round and no more
         return account
 

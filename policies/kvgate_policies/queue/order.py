@@ -11,6 +11,7 @@ from kvgate_policies import tuning
 from kvgate_policies.admission import rotation
 from kvgate_policies.cache.tree import common_length
 from kvgate_policies.decisions import Reason
+from kvgate_policies.endpoint.info import EndpointId
 from kvgate_policies.endpoint.state import Endpoint
 from kvgate_policies.predictors.latency import Work
 from kvgate_policies.queue import door
@@ -30,63 +31,61 @@ def estimate(
     """By the endpoint that has most of its prompt cached."""
     if not endpoints:
         return Estimate(expires_s=min(_failover_at_s(request), timeout_at_s(request, limits)))
-    endpoint, cached_tokens = _best_cached(request, endpoints)
-    allocation, prefill_s = (
-        endpoint.allocation_for(request),
-        endpoint.prefill_s(request) + endpoint.copy_s(request),
-    )
-
+    endpoint, cached_on = _best_cached(request, endpoints)
+    allocation, step_s = endpoint.allocation_for(request), endpoint.step_s
+    prefill_s = endpoint.prefill_s(allocation) + endpoint.copy_s(request)
     output = request.output_lengths.curve.mean(allocation.min_tokens, allocation.max_tokens)
     pool_share = endpoint.kv_cache.new_blocks(allocation, output / 2) / endpoint.config.blocks
     share = min(max(pool_share, allocation.sequences / (endpoint.max_num_seqs or math.inf)), 1.0)
-    engine_s = prefill_s + share * output * endpoint.step_s
-    tokens = allocation.prompt_tokens + output * allocation.sequences
-
-    sure_tokens = _sure_tokens(request, endpoint) if request.slo.tpot_s else 0.0
-    may_be_late = request.is_mid_session or request.committed
-    deadline_s = math.inf if may_be_late else _deadline_s(request, endpoint, sure_tokens)
-    last_start_s = deadline_s - prefill_s * endpoint.latency.can_predict(allocation.prompt_tokens)
-    rank = request.first_try_s + tuning.AGING_COSTS * engine_s
-    if deadline_s < math.inf:
-        # Not all may be served. Requests count and so do tokens, or long prompts would always lose.
-        worth = 1 + tokens / (queue.mean_tokens or tokens or 1)
-        rank = min(last_start_s, request.arrived_s + request.patience_s) + tuning.HANDICAP * engine_s / worth
-    opening = (request.tenant.name, allocation.prompts[0][0]) if allocation.prompts else None
-    plain = Estimate(
+    engine_s = prefill_s + share * output * step_s
+    estimate = Estimate(
         Line.OTHER,
-        rank,
-        deadline_s,
-        min(math.inf if request.is_promised else last_start_s, timeout_at_s(request, limits)),
-        tokens,
-        engine_s,
-        token_s=share * endpoint.step_s / allocation.sequences,
-        opening=opening,
-        shared_s=_shared_s(request, opening and queue.first_with(opening), endpoint, cached_tokens),
+        rank=request.first_try_s + tuning.AGING_COSTS * engine_s,
+        expires_s=timeout_at_s(request, limits),
+        tokens=allocation.prompt_tokens + output * allocation.sequences,
+        engine_s=engine_s,
+        token_s=share * step_s / allocation.sequences,
         round_s=tuning.ROUND_STEPS * endpoint.latency.bare_step_s,
-        sure_tokens=sure_tokens,
+        sure_tokens=_sure_tokens(request, endpoint) if request.slo.tpot_s else 0.0,
         is_big=share > tuning.BIG_POOL_SHARE,
-        cached_on=endpoint.id if cached_tokens else None,
+        cached_on=cached_on,
     )
+    if allocation.prompts:
+        estimate.opening = request.tenant.name, allocation.prompts[0][0]
+        if other := queue.first_with(estimate.opening):
+            estimate.shared_s = _shared_s(request, other, endpoint)
+    if request.slo.ttft_s is not None and not (request.is_mid_session or request.committed):
+        estimate.deadline_s = _deadline_s(request, endpoint, estimate.sure_tokens)
+        is_known = endpoint.latency.can_predict(allocation.prompt_tokens)
+        last_start_s = estimate.deadline_s - (prefill_s if is_known else 0.0)
+        # Not all may be served. Requests count and so do tokens, or long prompts would always lose.
+        worth = 1 + estimate.tokens / (queue.mean_tokens or estimate.tokens or 1)
+        handicap_s = tuning.HANDICAP * engine_s / worth
+        estimate.rank = min(last_start_s, request.arrived_s + request.patience_s) + handicap_s
+        if not request.is_promised:
+            estimate.expires_s = min(last_start_s, estimate.expires_s)
     if not (lacks_room or rotation.is_turn(request, endpoint, now_s)):
-        return plain
+        return estimate
+
     need = rotation.need_of(request, endpoint)
     if lacks_room is None and not request.session_endpoint:
         lacks_room = not (
             need.is_slight and (door.is_taken_on(request) or door.crowding(request, queue) <= 1)
         )
     if lacks_room and endpoint.settings.policy is not Policy.OBSERVE:
-        return _lacking_room(request, plain, need, endpoint, len(endpoints), output)
-    if endpoint.is_quick(need.rebuild_s):
-        return plain
-    # In a closed loop no order shortens the mean wait, and that of arrival has the shortest worst one.
-    return plain._replace(line=Line.TURN, rank=rank if deadline_s < math.inf else request.first_try_s)
+        _line_up_for_room(request, estimate, need, endpoint, len(endpoints), output)
+    elif not endpoint.is_quick(need.rebuild_s):
+        estimate.line = Line.TURN
+        # In a closed loop no order shortens the mean wait, and that of arrival has the shortest worst one.
+        if estimate.deadline_s == math.inf:
+            estimate.rank = request.first_try_s
+    return estimate
 
 
-def once_admitted(estimate: Estimate, now_s: float) -> Estimate:
+def once_admitted(estimate: Estimate, now_s: float) -> None:
     """However long it has waited, cheaper requests may go between its chunks for a while."""
-    if estimate.deadline_s < math.inf:
-        return estimate
-    return estimate._replace(rank=now_s + tuning.AGING_COSTS * estimate.engine_s)
+    if estimate.deadline_s == math.inf:
+        estimate.rank = now_s + tuning.AGING_COSTS * estimate.engine_s
 
 
 def timeout_at_s(request: Request, limits: QueueLimits) -> float:
@@ -105,8 +104,7 @@ def is_expected_in_time(request: Request, queue: Queue, now_s: float) -> bool:
         return True
     start_by_s = request.estimate.expires_s
     if request.estimate.line is Line.TURN and not request.is_background:
-        # Later turns queue behind a new session's first, and must still be in time.
-        start_by_s = min(start_by_s, request.arrived_s + tuning.ROTATION_SHARE * tuning.SDK_TIMEOUT_S)
+        start_by_s = min(start_by_s, request.arrived_s + tuning.FIRST_TURN_WAIT_S)
     return queue.expected_start_s(request, now_s) <= start_by_s
 
 
@@ -117,47 +115,48 @@ def reason_at_expiry(request: Request, limits: QueueLimits) -> Reason:
     return Reason.QUEUE_TIMEOUT if timeout_at_s(request, limits) <= estimate.expires_s else Reason.DEADLINE
 
 
-def _lacking_room(
-    request: Request, plain: Estimate, need: rotation.Need, endpoint: Endpoint, engines: int, output: float
-) -> Estimate:
+def _line_up_for_room(
+    request: Request, held: Estimate, need: rotation.Need, endpoint: Endpoint, engines: int, output: float
+) -> None:
     assert request.session is not None
     allowed_s = rotation.allowed_wait_s(request, endpoint)
     wait_s = min(allowed_s, tuning.CLIENT_TIMEOUT_SHARE * rotation.timeout_s(request))
     patience_s = tuning.CLIENT_TIMEOUT_SHARE * request.session.patience_s
-    if patience_s < (1 - tuning.CLIENT_TIMEOUT_SHARE) * wait_s:  # a person's cancel, and no timeout
+    if patience_s < tuning.LEAST_PATIENCE_SHARE * wait_s:
         patience_s = math.inf
     rebuild_s = tuning.REBUILD_STRETCH * need.rebuild_s
-    held = plain._replace(
-        lease_tokens=need.blocks * endpoint.config.block_tokens,
-        entry_s=rebuild_s / engines,
-        rotation_load=need.rebuild_s / min(wait_s, patience_s) / engines,
-    )
-    if not door.is_taken_on(request):
+    held.lease_tokens = need.blocks * endpoint.config.block_tokens
+    held.entry_s = rebuild_s / engines
+    held.rotation_load = need.rebuild_s / min(wait_s, patience_s) / engines
+    if door.is_taken_on(request):
+        # A lease takes about a pause to leave, and an unstreamed answer must have ended in time.
+        takes_s = request.session.keep_s + rebuild_s + (0 if request.streamed else output * endpoint.step_s)
+        due_s = min(request.first_try_s + wait_s, request.arrived_s + patience_s) - takes_s
+        held.line, held.rank, held.overdue_s = Line.ROOM, due_s, request.first_try_s + allowed_s - rebuild_s
+        return
+    held.line, held.rank = Line.DOOR, request.first_try_s
+    if held.deadline_s == math.inf and not request.is_background:
         # It waits a while for a place, and leaves the other half of its wait for getting in.
-        leaves_s = math.inf if request.is_background else request.arrived_s + min(wait_s, patience_s) / 2
-        expires_s = plain.expires_s if plain.deadline_s < math.inf else min(plain.expires_s, leaves_s)
-        return held._replace(line=Line.DOOR, rank=request.first_try_s, expires_s=expires_s)
-    # A lease takes about a pause to leave, and an unstreamed answer must have ended in time.
-    takes_s = request.session.keep_s + rebuild_s + (0 if request.streamed else output * endpoint.step_s)
-    due_s = min(request.first_try_s + wait_s, request.arrived_s + patience_s) - takes_s
-    return held._replace(line=Line.ROOM, rank=due_s, overdue_s=request.first_try_s + allowed_s - rebuild_s)
+        held.expires_s = min(held.expires_s, request.arrived_s + min(wait_s, patience_s) / 2)
 
 
-def _shared_s(request: Request, other: Request | None, endpoint: Endpoint, cached_tokens: int) -> float:
-    if other is None or not (theirs := other.cost.prompts[0].block_hashes):
+def _shared_s(request: Request, other: Request, endpoint: Endpoint) -> float:
+    if not (theirs := other.cost.prompts[0].block_hashes):
         return 0.0
-    tokens = (
-        common_length(theirs, endpoint.allocation_for(request).prompts[0]) * request.cost.hash_block_tokens
-    )
-    return endpoint.latency.prefill_s(Work.between(cached_tokens, max(tokens, cached_tokens)))
+    hashes = common_length(theirs, endpoint.allocation_for(request).prompts[0])
+    start, end = endpoint.cached_tokens(request), hashes * request.cost.hash_block_tokens
+    return endpoint.latency.prefill_s(Work.between(start, max(start, end)))
 
 
-def _best_cached(request: Request, endpoints: list[Endpoint]) -> tuple[Endpoint, int]:
-    """Of equals the quickest, so that no slower one makes it seem late."""
+def _best_cached(request: Request, endpoints: list[Endpoint]) -> tuple[Endpoint, EndpointId | None]:
+    """With its id if it has any of the prompt. Of equals the quickest, or it might seem late."""
+    if len(endpoints) == 1:
+        return endpoints[0], None
     quickest_first = sorted(endpoints, key=attrgetter("latency.token_s"))
     if not (request.cost.prompts and request.cost.prompts[0].block_hashes):
-        return quickest_first[0], 0
-    return max(((each, each.cached_tokens(request)) for each in quickest_first), key=itemgetter(1))
+        return quickest_first[0], None
+    best, tokens = max(((each, each.cached_tokens(request)) for each in quickest_first), key=itemgetter(1))
+    return best, best.id if tokens else None
 
 
 def _failover_at_s(request: Request) -> float:

@@ -203,17 +203,19 @@ class Queue:
         self._count(request, lane, -1)
 
     def admit(self, request: Request, now_s: float) -> None:
-        """Take it out, and charge its tenant what it is expected to use."""
-        if request is self._aged(now_s):
-            self._last_aged_s = now_s
-        self._last_admitted_s[request.priority] = now_s
-        if lane := self._first_lane(request.priority):
-            rounds = self._accounts.round
-            rounds[request.priority] = max(rounds[request.priority], self._positions[lane][1])
+        """Charge its tenant what it is expected to use. It may be in line, or have come to an empty queue."""
+        priority, account = request.priority, self._accounts[account_id(request)]
+        least_served = int(account.rounds)
+        if request.is_queued:
+            if request is self._aged(now_s):
+                self._last_aged_s = now_s
+            if lane := self._first_lane(priority):
+                least_served = self._positions[lane][1]
+        self._accounts.round[priority] = max(self._accounts.round[priority], least_served)
+        self._last_admitted_s[priority] = now_s
         self._admitted = min(self._admitted + 1, tuning.MEMORY_REQUESTS)
         self.mean_tokens += (request.estimate.tokens - self.mean_tokens) / self._admitted
-        self._accounts[account_id(request)].starts += 1
-        self.remove(request)
+        account.starts += 1
         self.charge(request, request.estimate.engine_s)
 
     def hold(self, request: Request, wait: Wait, now_s: float) -> None:
@@ -232,8 +234,8 @@ class Queue:
 
     def charge(self, request: Request, engine_s: float) -> None:
         self._accounts.charge(request, engine_s)
-        for lane in [(front, account_id(request)) for front in self._orders]:
-            if lane in self.lanes:
+        for front in list(self._orders):
+            if (lane := (front, account_id(request))) in self.lanes:
                 self._reposition(lane)
 
     def check_invariants(self) -> None:

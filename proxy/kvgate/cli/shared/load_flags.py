@@ -16,7 +16,6 @@ from kvgate.config.convert import convert
 from kvgate.config.load import load_config
 from kvgate.config.schema import Config
 from kvgate.config.tree import read_file
-from kvgate_loadtest.agent import SDK_TIMEOUT_S
 from kvgate_loadtest.errors import LoadError
 from kvgate_loadtest.experiment import DEFAULT_RAMP_GOAL, DEFAULT_SLO, Contender, Experiment
 from kvgate_loadtest.goals import ALL, CLASSES, TENANT, Goal, misses
@@ -35,6 +34,7 @@ from kvgate_loadtest.workloads.synthetic import Synthetic
 from kvgate_policies.endpoint.levels import slo_for
 from kvgate_policies.request import Priority, Tenant
 from kvgate_policies.settings import Classes, OwnLevels, Settings, Slo, SloOverrides
+from kvgate_policies.tuning import SDK_TIMEOUT_S
 
 EPILOG = "\b\nWORKLOAD is a trace, a file of prompts, a .yaml workload file, or one of:\n" + "\n".join(
     f"  {name:10} {description}" for name, description in DESCRIPTIONS.items()
