@@ -63,10 +63,10 @@ def test_a_retry_passes_at_the_time_given_and_no_sooner(limits, reason, wait_s):
 def test_tokens_are_estimated_and_then_settled(used, remaining):
     team = limiter(tokens_per_minute=10_000)
     entry = attempt(team, 0, 1000, None)
-    assert team.tokens.remaining(0) == 8600
+    assert 10_000 - team.tokens.used(0) == 8600
     team.leave(entry, used, 0)
     team.leave(entry, used, 0)
-    assert team.tokens.remaining(0) == remaining
+    assert 10_000 - team.tokens.used(0) == remaining
 
 
 def test_a_late_refund_does_not_erase_what_others_have_used():
@@ -74,7 +74,7 @@ def test_a_late_refund_does_not_erase_what_others_have_used():
     waiting = attempt(team, 0, 800)
     attempt(team, 60, 900)
     team.leave(waiting, Used(), 60)
-    assert team.tokens.remaining(60) == 0
+    assert team.tokens.used(60) == 1000
 
 
 def test_a_request_above_the_whole_allowance_runs_and_is_paid_for():

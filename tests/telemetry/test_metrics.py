@@ -143,6 +143,7 @@ async def test_a_tenants_name_cannot_break_the_page(observed, admin):
 
 
 def test_the_docs_list_every_metric_with_its_type_and_labels(observed):
+    observed.telemetry.limit_store_is_up = lambda: True
     observed.finish(would=Wait.MEMORY)
     observed.finish(REFUSED)
     exported = {

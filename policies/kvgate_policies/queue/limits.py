@@ -32,26 +32,36 @@ class TokenBucket:
     def __init__(self) -> None:
         self.per_minute: int | None = None
         self.was_full_s = -math.inf
+        self.unreported = 0.0
+        """Taken since the gates that share it were last told."""
         self._used = self._at_s = 0.0
 
-    def remaining(self, now_s: float) -> float:
+    def used(self, now_s: float) -> float:
         if self.per_minute is None:
-            return math.inf
+            return 0.0
         self._used = max(self._used - (now_s - self._at_s) * self.per_minute / _MINUTE_S, 0.0)
         self._at_s = now_s
         if not self._used:
             self.was_full_s = now_s
-        return self.per_minute - self._used
+        return self._used
+
+    def ceiling(self, amount: float) -> float:
+        """The most that may be used for `amount` to pass. What is bigger than the bucket needs it full."""
+        return math.inf if self.per_minute is None else max(self.per_minute - amount, 0)
 
     def wait_s(self, amount: float, now_s: float) -> float:
-        """Until it holds so much, or is full: what is bigger than the bucket must still get through."""
         if self.per_minute is None:
             return 0.0
-        return max(min(amount, self.per_minute) - self.remaining(now_s), 0.0) * _MINUTE_S / self.per_minute
+        return max(self.used(now_s) - self.ceiling(amount), 0.0) * _MINUTE_S / self.per_minute
 
     def take(self, amount: float, now_s: float) -> None:
         if self.per_minute is not None:
-            self._used = max(self.per_minute - self.remaining(now_s) + amount, 0.0)
+            self._used = max(self.used(now_s) + amount, 0.0)
+            self.unreported += amount
+
+    def adopt(self, used: float, now_s: float) -> None:
+        """What all the gates that share it have reported."""
+        self._used, self._at_s = max(used + self.unreported, 0.0), now_s
 
 
 class Charge(NamedTuple):
@@ -86,6 +96,8 @@ class Limiter:
         self.requests, self.tokens = TokenBucket(), TokenBucket()
         self.limits = Limits()
         self.entries: dict[Hashable, _Entry] = {}
+        self.places_elsewhere = 0
+        """The tenant's requests at other gates."""
         self._sent = PrefixCache()
         self._answered = 0
         self._mean_output_tokens = float(tuning.USUAL_OUTPUT_TOKENS)
@@ -100,7 +112,7 @@ class Limiter:
     def enter_request(self, ticket: Hashable, now_s: float, *, observing: bool = False) -> Refusal | None:
         """Refuses by the limit that will hold it longest, so that a retry at the time given is let in."""
         places, place_s = self.limits.max_concurrent, 0.0
-        if places is not None and len(self.entries) >= places:
+        if places is not None and len(self.entries) + self.places_elsewhere >= places:
             place_s = min(max(self._mean_duration_s / places, 1.0), _MINUTE_S)
         refusal = self._refusal(
             *max(

@@ -1,10 +1,13 @@
 """Findings about a gate's config, held against what its backends serve."""
 
 from collections.abc import Collection
+from contextlib import aclosing
 
 from kvgate.check.finding import Finding, Level
 from kvgate.config.errors import nearest
 from kvgate.config.schema import Config
+from kvgate.limits.messages import StoreError
+from kvgate.limits.settings import LimitSettings
 
 
 def model_names(config: Config, served: Collection[str]) -> Finding:
@@ -33,3 +36,15 @@ def tenant_keys(config: Config) -> Finding:
         )
         return Finding("tenants", Level.WARNING, message, "Give the tenants keys.")
     return Finding("tenants", Level.OK, f"The file is valid, with {len(tenants)} tenant(s).")
+
+
+async def limit_store(settings: LimitSettings) -> Finding:
+    from kvgate.limits.store import Store  # Only a config that names a store imports its client.
+
+    async with aclosing(Store(settings)) as store:
+        try:
+            await store.connect()
+        except StoreError as error:
+            message = f"{store.name} is down: {error}. Each gate would keep to the limits alone."
+            return Finding("limit_store", Level.FAILED, message, "Mend the store, or correct limits.store.")
+    return Finding("limit_store", Level.OK, f"{store.name} answers, and can keep the tenants' limits.")

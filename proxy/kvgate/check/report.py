@@ -54,9 +54,11 @@ def _exit_status(findings: Sequence[Finding], *, strict: bool) -> int:
     return int(any(finding.level in bad for finding in findings))
 
 
-def check_config(config: Config, reports: list[CheckReport]) -> ConfigReport:
+async def check_config(config: Config, reports: list[CheckReport]) -> ConfigReport:
     served = {model for report in reports for model in report.served_models}
     findings = [config_checks.tenant_keys(config), config_checks.model_names(config, served)]
+    if config.limits.store is not None:
+        findings.append(await config_checks.limit_store(config.limits))
     return ConfigReport(findings=findings, backends=reports)
 
 

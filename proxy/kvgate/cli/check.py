@@ -76,7 +76,7 @@ def check(
             find_card(stated.gpu)
     limits = given({name: options[name] for name in ("max_num_batched_tokens", "max_num_seqs")})
     reports = asyncio.run(check_backends(backends, config, limits, stated, watch_s))
-    whole = None if url else check_config(config, reports)
+    whole = None if url else asyncio.run(check_config(config, reports))
     if as_json:
         terminal.print_json(whole or reports[0])
     else:

@@ -6,6 +6,7 @@ from msgspec import field, structs
 
 from kvgate.backends.settings import BackendSettings, EngineSettings
 from kvgate.config.server import ServerSettings, TenantSettings
+from kvgate.limits.settings import LimitSettings
 from kvgate.routes.settings import RouteSettings
 from kvgate.telemetry.settings import LogSettings
 from kvgate.tokenize.settings import PricingSettings
@@ -23,6 +24,7 @@ class Config(Settings, frozen=True, forbid_unknown_fields=True):
     engine: EngineSettings = EngineSettings()
     server: ServerSettings = ServerSettings()
     tenants: dict[str, TenantSettings] = field(default_factory=dict)
+    limits: LimitSettings = LimitSettings()
     timeouts: Timeouts = Timeouts()
     routes: RouteSettings = RouteSettings()
     pricing: PricingSettings = PricingSettings()

@@ -6,10 +6,14 @@ whatever came of it. A tenant without limits needs no call, and one without `tok
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
+from kvgate.limits.messages import PLACES, REQUESTS, TOKENS
+from kvgate.limits.settings import LimitSettings
+from kvgate.limits.sharing import Sharing
 from kvgate.telemetry.record import RequestRecord
 from kvgate_policies.cost import Cost
 from kvgate_policies.decisions import Refusal
@@ -26,25 +30,72 @@ class Verdict(NamedTuple):
 class TenantLimits:
     def __init__(self) -> None:
         self._limiters = Limiters()
-        self._tickets: dict[Hashable, Limiter] = {}
+        self._tickets: dict[Hashable, str] = {}
+        """Each one's tenant."""
+        self._settings = LimitSettings()
+        self._sharing: Sharing | None = None
+
+    async def configure(self, settings: LimitSettings) -> None:
+        """Tries a new store once, so that a gate which has just started knows what its tenants have used."""
+        if settings == self._settings:
+            return
+        if (old := self._sharing) is not None:
+            self._sharing = None
+            await old.close()
+        self._settings = settings
+        if settings.store is not None:
+            from kvgate.limits.store import Store  # Its client is slow to import, and few gates need it.
+
+            self._sharing = Sharing(Store(settings), self._limiters)
+            await self._sharing.tried.wait()
+
+    async def close(self) -> None:
+        await self.configure(LimitSettings())
 
     async def enter_request(self, ticket: Hashable, tenant: Tenant, *, observing: bool) -> Verdict:
         """Under the limits on requests at once and in a minute."""
-        limiter = self._tickets[ticket] = self._limiters.of(tenant)
-        refusal = limiter.enter_request(ticket, monotonic(), observing=observing)
-        return Verdict(refusal, {} if observing else _headers(limiter))
+        limiter = self._limiters.of(tenant)
+        self._tickets[ticket] = tenant.name
+        enter = partial(limiter.enter_request, ticket, observing=observing)
+        return await self._decide(ticket, {PLACES: 1, REQUESTS: 1}, enter, observing=observing)
 
     async def enter_tokens(self, ticket: Hashable, cost: Cost, *, observing: bool) -> Verdict:
         """Under the limit on tokens, once `enter_request` has let it in."""
-        if (limiter := self._tickets.get(ticket)) is None:
+        if ticket not in self._tickets:
             return Verdict(None, {})
-        refusal = limiter.enter_tokens(ticket, limiter.estimate(cost), monotonic(), observing=observing)
-        return Verdict(refusal, {} if observing else _headers(limiter))
+        limiter = self._limiters[self._tickets[ticket]]
+        charge = limiter.estimate(cost)
+        enter = partial(limiter.enter_tokens, ticket, charge, observing=observing)
+        return await self._decide(ticket, {TOKENS: charge.tokens}, enter, observing=observing)
 
     def leave(self, ticket: Hashable, record: RequestRecord | None) -> None:
         """Harmless to repeat. Without a record, the request's estimate stands."""
-        if (limiter := self._tickets.pop(ticket, None)) is not None:
-            limiter.leave(ticket, None if record is None else _used(record), monotonic())
+        if (tenant := self._tickets.pop(ticket, None)) is not None:
+            self._limiters[tenant].leave(ticket, None if record is None else _used(record), monotonic())
+            if self._sharing is not None:
+                self._sharing.report(tenant)
+
+    def store_is_up(self) -> bool | None:
+        """None if there is no store."""
+        return None if self._sharing is None else self._sharing.is_up
+
+    async def _decide(
+        self,
+        ticket: Hashable,
+        amounts: dict[str, float],
+        enter: Callable[[float], Refusal | None],
+        *,
+        observing: bool,
+    ) -> Verdict:
+        tenant = self._tickets[ticket]
+
+        def decide(now_s: float) -> Verdict:
+            refusal = enter(now_s) if ticket in self._tickets else None  # It may have left meanwhile.
+            return Verdict(refusal, {} if observing else _headers(self._limiters[tenant], now_s))
+
+        if self._sharing is None:
+            return decide(monotonic())
+        return await self._sharing.claim(tenant, amounts, decide)
 
 
 def _used(record: RequestRecord) -> Used:
@@ -55,12 +106,14 @@ def _used(record: RequestRecord) -> Used:
     return Used(record.prompt_tokens, record.cached_tokens, record.answer_tokens, hit_is_told)
 
 
-def _headers(limiter: Limiter) -> dict[str, str]:
-    headers, now_s = {}, monotonic()
+def _headers(limiter: Limiter, now_s: float) -> dict[str, str]:
+    headers = {}
     for unit, bucket in (("requests", limiter.requests), ("tokens", limiter.tokens)):
         if bucket.per_minute is not None:
             headers[f"x-ratelimit-limit-{unit}"] = str(bucket.per_minute)
-            headers[f"x-ratelimit-remaining-{unit}"] = str(max(int(bucket.remaining(now_s)), 0))
+            headers[f"x-ratelimit-remaining-{unit}"] = str(
+                max(int(bucket.per_minute - bucket.used(now_s)), 0)
+            )
             headers[f"x-ratelimit-reset-{unit}"] = (
                 f"{math.ceil(bucket.wait_s(math.inf, now_s) * 1e3) / 1e3:.10g}s"
             )

@@ -76,6 +76,7 @@ class Gate:
         except BadTracingVariable as error:
             raise ConfigError("OTEL_* variables", str(error)) from None
         self.limits = TenantLimits()
+        self.telemetry.limit_store_is_up = self.limits.store_is_up
         self.intake = Intake(config.server)
         self._estimator = Estimator(config.pricing)
         self._models = ModelCatalog(self.fleet, self._estimator)
@@ -102,6 +103,8 @@ class Gate:
         async with AsyncExitStack() as cleanup:
             cleanup.callback(self.telemetry.close)
             cleanup.callback(self._estimator.close)
+            cleanup.push_async_callback(self.limits.close)
+            await self.limits.configure(self.config.limits)
             await cleanup.enter_async_context(self.fleet)
             await self._configure_fleet(self.config)
             cleanup.callback(self._connections.close)
@@ -147,6 +150,7 @@ class Gate:
             self.telemetry.configure(old.admission, old.log)
             raise
 
+        await self.limits.configure(config.limits)
         self.config = config
         if self._tls is not None and config.server.tls_cert_file and "tls_cert_file" not in kept:
             self._tls.load_cert_chain(config.server.tls_cert_file, config.server.tls_key_file, password="")

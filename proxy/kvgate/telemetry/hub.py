@@ -43,6 +43,7 @@ class Telemetry:
         self.draining = False
         self.has_reloaded = True
         """False while the last attempt to reload has failed."""
+        self.limit_store_is_up: Callable[[], bool | None] = lambda: None
         self.lost_log_lines = 0
         """Set on closing."""
         self.history = History()
@@ -97,6 +98,7 @@ class Telemetry:
             uptime_s=time.monotonic() - self._started_s,
             draining=self.draining,
             has_reloaded=self.has_reloaded,
+            limit_store_is_up=self.limit_store_is_up(),
             dropped_log_lines=self._summarised_lines,
         )
 

@@ -82,6 +82,7 @@ class StateCollector(Collector):
         yield _metric(
             "log_dropped_lines_total", "Request log lines that were lost.", (), [((), now.dropped_log_lines)]
         )
+        yield _metric("limit_store_up", "1 while limits are shared.", (), [((), now.limit_store_is_up)])
         build = (package_version(), now.settings.policy)
         yield _metric("build_info", "Always 1.", ("version", "policy"), [(build, 1)])
 

@@ -30,6 +30,7 @@ class Snapshot:
     draining: bool
     dropped_log_lines: int
     has_reloaded: bool = True
+    limit_store_is_up: bool | None = None
 
 
 class Condition(StrEnum):
