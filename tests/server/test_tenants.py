@@ -31,8 +31,9 @@ async def test_a_rate_is_shared_by_a_tenants_keys_and_outlasts_a_reload(start_ga
     assert (await send(gate, headers=FIRST)).headers["x-ratelimit-remaining-requests"] == "1"
     assert (await send(gate, headers=SECOND)).status == 200
     await gate.reload(gate_config(engine, tenants=tenants(requests_per_minute=2)))
-    refused = await send(gate, headers=FIRST)
+    refused = await send(gate, headers=FIRST | {"x-session-id": "task"})
     assert (refused.status, refused.code, len(generations(engine))) == (429, "request_rate_limit", 2)
+    assert (await line(gate, 2))["session_id"] == hashlib.sha256(b"task").hexdigest()[:12]
     assert 20 < int(refused.headers["Retry-After"]) <= 30
     assert refused.headers["x-ratelimit-limit-requests"] == "2"
     assert re.fullmatch(r"[56]\d(\.\d+)?s", refused.headers["x-ratelimit-reset-requests"])

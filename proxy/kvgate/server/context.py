@@ -107,8 +107,7 @@ class RequestContext:
 
     def scheduler_request(self, cost: Cost, body: bytes, *, committed: bool = False) -> Request:
         """For the scheduler. `body` is the whole request's, or that of one of its parts."""
-        record, session_ids = self.record, self.session_ids
-        record.session_id = public_id(session_ids[0]) if session_ids else None
+        record = self.record
         return Request(
             self.model.name,
             self.route.name,
@@ -120,7 +119,7 @@ class RequestContext:
             body_bytes=len(body),
             client_timeout_s=self.client_timeout_s,
             backend=self.pinned_to,
-            session_ids=tuple(map(hash, session_ids)),
+            session_ids=tuple(map(hash, self.session_ids)),
             has_tool_results=self.parsed.has_tool_results,
             committed=committed,
             names=Names(record.request_id, record.key_id, record.session_id),
@@ -181,6 +180,10 @@ class RequestContext:
     def own_headers(self) -> dict[str, str]:
         """For a reply whose head is the gate's, and not an engine's."""
         return self.explanation() | self.cors_headers
+
+    def note_session(self) -> None:
+        if ids := self.session_ids:
+            self.record.session_id = public_id(ids[0])
 
     def note_wait(self, submission: Submission) -> None:
         """Bring the record up to date with a wait, which may go on."""

@@ -155,6 +155,7 @@ class Handler:
         """Work out what is asked of which model."""
         parsed = context.parsed = await self._estimator.read(context.route, context.body)
         context.record.asked_model = printable(parsed.model or "")
+        context.note_session()
         if self._keys_may_differ(context) and (locked := self._fleet.awaiting_key(parsed.model)):
             # A backend that wants a key lists its models only once a client's key has opened it.
             await self._backend_keys.accepting(context.authorization, locked)
