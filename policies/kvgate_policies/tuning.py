@@ -9,6 +9,8 @@ that one value suits every card.
 
 FORECAST_DEVIATIONS = 1.6
 """The level planned for, above the mean. At the mean, long outputs are preempted every other time."""
+AMPLE_FILL = 0.25
+"""A pool that is expected to stay this empty gets no forecast, which costs more than all else together."""
 LUCKY_DEVIATIONS = 2.0
 """The level, below the mean, by which a wait for memory is judged hopeless. Short of that, it may end."""
 STRICT_HYBRID_FILL = 0.9

@@ -1,9 +1,11 @@
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from kvgate_policies.cost import Cost
 from kvgate_policies.decisions import Reason
+from kvgate_policies.endpoint.forecast import Forecast
 from kvgate_policies.request import Outcome, Priority, Tenant, Wait
 from kvgate_policies.settings import Policy, Slo
 from tests.scheduler.rig import A, B, Rig, new_request, pool, prompt
@@ -261,3 +263,11 @@ def test_a_limit_on_sequences_is_not_inferred_from_a_moment_or_from_a_full_pool(
         for scrape in range(3):
             rig.read(usage, 4, 2, generated_tokens=tokens_between_scrapes * scrape)
         assert rig.stats.sequence_limit is None
+
+
+def test_only_a_pool_that_is_filling_is_forecast():
+    rig = Rig({A: pool(200_000)})
+    with mock.patch.object(Forecast, "fits", autospec=True, side_effect=Forecast.fits) as fits:
+        for count, is_forecast in (30, False), (30, True):
+            assert all(rig.submit(250, None) in rig.started for _ in range(count))
+            assert fits.called is is_forecast

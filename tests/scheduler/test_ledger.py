@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from kvgate_policies.cost import Cost
-from kvgate_policies.request import Outcome
+from kvgate_policies.cost import Cost, Prompt
+from kvgate_policies.request import Outcome, Request
 from tests.scheduler.rig import A, Rig, pool, prompt
 
 
@@ -58,6 +58,17 @@ def test_the_engines_counter_corrects_events_that_carry_several_tokens():
     stream.events += 100
     rig.read(0.05, 1, generated_tokens=301)
     assert rig.stats.held_tokens == 320
+
+
+def test_a_bound_pushes_nothing_out_of_the_cache():
+    rig = Rig()
+    rig.finish(rig.submit(3000, text="book"))
+    for _ in range(4):
+        bounded = Request("m", "chat", Cost([Prompt(1500)], 1, exact=False), rig.now_s)
+        rig.scheduler.submit_and_schedule(bounded, rig.now_s)
+        rig.scheduler.update_cost(bounded, Cost([prompt(100)], 1), rig.now_s)
+        rig.finish(bounded)
+    assert rig.submit(3000, text="book").cached_tokens == 2944
 
 
 def test_the_exact_count_frees_the_excess_of_a_bound():

@@ -147,6 +147,8 @@ def _kv_memory(candidate: Candidate, ahead: Ahead) -> Wait | None:
         worst = kv_cache.worst_blocks + allocation.blocks(allocation.max_tokens)
         if worst + endpoint.scrapes.external_blocks(now_s) <= capacity:
             return None  # there is no need to forecast
+        if endpoint.settings.policy is not Policy.STRICT and endpoint.has_ample_room(request):
+            return None
     forecast = endpoint.forecast(now_s)
     if is_linear and forecast.blocks_now + kv_cache.new_blocks(allocation) > capacity:
         return Wait.MEMORY

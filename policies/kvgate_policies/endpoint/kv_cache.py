@@ -13,6 +13,8 @@ class KVCacheManager:
         self.allocations: dict[Request, Allocation] = {}
         self.prefixes = prefixes
         self.sequences = 0
+        self.expected_tokens = 0
+        """Of the prompts, and of the outputs as they were estimated."""
         self._own_blocks_at_start = 0
         self._own_blocks_at_most = 0
 
@@ -37,15 +39,17 @@ class KVCacheManager:
 
     def allocate(self, request: Request, allocation: Allocation) -> None:
         self.allocations[request] = allocation
-        self._count(allocation, 1)
+        self._count(request, allocation, 1)
         self.prefixes.hold(allocation)
 
-    def free(self, request: Request, generated: float = 0) -> None:
+    def free(self, request: Request, unhashed_blocks: int) -> None:
+        """With the blocks of its own that it leaves in the engine's cache."""
         allocation = self.allocations.pop(request)
-        self._count(allocation, -1)
-        self.prefixes.release(allocation, allocation.own_blocks(generated))
+        self._count(request, allocation, -1)
+        self.prefixes.release(allocation, unhashed_blocks)
 
-    def _count(self, allocation: Allocation, sign: int) -> None:
+    def _count(self, request: Request, allocation: Allocation, sign: int) -> None:
+        self.expected_tokens += sign * int(request.estimate.tokens)
         self.sequences += sign * allocation.sequences
         self._own_blocks_at_start += sign * allocation.own_blocks_at_start
         self._own_blocks_at_most += sign * allocation.own_blocks_at_most
@@ -55,6 +59,7 @@ class KVCacheManager:
         allocations = self.allocations.values()
         held = {each: one.blocks_per_hash for one in allocations for hashes in one.prompts for each in hashes}
         assert self.prefixes.held_blocks == sum(held.values())
+        assert self.expected_tokens == sum(int(request.estimate.tokens) for request in self.allocations)
         assert self.sequences == sum(each.sequences for each in allocations)
         assert self._own_blocks_at_start == sum(each.own_blocks(0) for each in allocations)
         assert self._own_blocks_at_most == sum(each.own_blocks(each.max_tokens) for each in allocations)

@@ -115,6 +115,13 @@ class Endpoint:
         to_evict = used + prefixes.leased_absent_blocks + new_blocks - fill * cache.blocks
         return max(lacking, min(to_evict - prefixes.blocks_before_a_lease(to_evict), most))
 
+    def has_ample_room(self, request: Request) -> bool:
+        """Whether the pool would be so empty with it that no forecast could object."""
+        tokens = self.kv_cache.expected_tokens + request.estimate.tokens
+        return (
+            tokens / self.config.block_tokens + self._output_blocks <= tuning.AMPLE_FILL * self.config.blocks
+        )
+
     def is_quick(self, prefill_s: float) -> bool:
         """In a pool that is always full, only the whole step is well measured."""
         return prefill_s < tuning.QUICK_STEPS * self.latency.bare_step_s or prefill_s < self.step_s
@@ -282,7 +289,7 @@ class Endpoint:
         self._time(prefill, now_s)
 
     def update_cost(self, request: Request) -> None:
-        self._free(request, 0)
+        self._free(request, unhashed_blocks=0)  # the engine never held the bound
         self._allocate(request, allocation := self.allocation_for(request))
         if request.status is DECODING:
             decode = self.clock.leave(request)
@@ -309,7 +316,7 @@ class Endpoint:
         if request.status is DECODING:
             decode = self.clock.leave(request)
             self.sampler.on_end(request, decode, generated, now_s, completed=completed, counted=bool(usage))
-        self._free(request, generated)
+        self._free(request, allocation.own_blocks(generated))
         self.cache.evict(self.config.blocks)
         request.endpoint, request.generated_tokens = None, round(generated * allocation.sequences)
 
@@ -331,8 +338,8 @@ class Endpoint:
         self.scratch.take(request, request.cost)
         self._forecast.add(request, allocation)
 
-    def _free(self, request: Request, generated: float) -> None:
-        self.kv_cache.free(request, generated)
+    def _free(self, request: Request, unhashed_blocks: int) -> None:
+        self.kv_cache.free(request, unhashed_blocks)
         self.scratch.give_back(request)
         self._forecast.remove(request)
 
