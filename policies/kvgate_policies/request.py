@@ -199,6 +199,8 @@ class Estimate(Struct):
     """A length that its output will very likely reach, and over which it can make up for a delay."""
     is_big: bool = False
     """It needs so much of a pool that room will hardly come by chance."""
+    is_hopeless: bool = False
+    """At the door, no wait would get it in."""
     lease_tokens: int = 0
     """The room that it lacks, if it does."""
     overdue_s: float = math.inf

@@ -59,6 +59,27 @@ def test_a_queue_that_overflows_in_bytes_sheds_the_tenant_that_has_the_bytes():
     assert list(rig.refused) == large[-1:]
 
 
+def queue_of_opened_streams(count, **facts):
+    rig = Rig(queue=QueueLimits(max_requests=6))
+    rig.submit(6000)
+    opened = [rig.submit(4000, tenant=ONE, **facts) for _ in range(count)]
+    assert not any(rig.scheduler.promise(each, rig.now_s) for each in opened)
+    return rig, opened
+
+
+@pytest.mark.parametrize("priority", [Priority.STANDARD, Priority.BATCH])
+def test_opened_streams_cannot_keep_another_tenant_from_its_share_of_the_queue(priority):
+    rig, opened = queue_of_opened_streams(6, priority=priority)
+    others = [rig.submit(4000, tenant=OTHER) for _ in range(5)]
+    assert list(rig.refused) == [*reversed(opened[3:]), *others[3:]]
+
+
+def test_a_flood_breaks_no_opened_stream_of_a_smaller_tenant_in_any_class():
+    rig, _ = queue_of_opened_streams(2, priority=Priority.BATCH)
+    flood = [rig.submit(4000, tenant=OTHER) for _ in range(6)]
+    assert list(rig.refused) == flood[4:]
+
+
 def test_a_full_queue_sheds_a_chat_before_an_opened_stream_or_a_session_under_way():
     rig, (resident, *_) = full_pool(queue=QueueLimits(max_requests=3))
     rig.submit(59_000, cost={"reads_cache": False})

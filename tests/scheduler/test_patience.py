@@ -3,7 +3,7 @@
 import pytest
 
 from kvgate_policies.decisions import Reason
-from kvgate_policies.request import Outcome
+from kvgate_policies.request import Line, Outcome
 from kvgate_policies.settings import QueueLimits, SessionSettings, Slo
 from tests.scheduler.agents import TOOLS, Client, full_pool, work
 from tests.scheduler.rig import A, Rig, pool
@@ -82,6 +82,36 @@ def test_a_stream_at_a_full_door_is_refused_and_not_opened_and_then_keeps_its_pl
     for client in crowd[:-2]:
         rig.finish(client.turn, Outcome.CANCELLED)
     assert returning.turn.estimate.rank < newer.turn.estimate.rank
+
+
+def door_that_does_not_move():
+    rig, clients, crowd = full_door()
+    *_, returning = at_door = [each for each in crowd if each.turn.estimate.line is Line.DOOR]
+    assert promise(rig, returning.turn) is Reason.TOO_MANY_SESSIONS
+    for client in at_door[:-1]:
+        rig.finish(client.turn, Outcome.CANCELLED)
+    returning.send(0)
+    return rig, clients
+
+
+def test_a_new_session_with_no_hope_of_a_place_is_told_at_once_and_may_wait_on_its_next_try():
+    rig, clients = door_that_does_not_move()
+    hopeless = Client(rig, 30_000, session_ids=(5,))
+    refusal = rig.refused[hopeless.send()]
+    assert (refusal.reason, refusal.retry_after_s >= 40) == (Reason.TOO_MANY_SESSIONS, True)
+    work(rig, clients, 1)
+    hopeless.send(0)
+    work(rig, clients, 10)
+    assert hopeless.is_held
+
+
+@pytest.mark.parametrize("is_compacted", [False, True])
+def test_with_no_id_it_first_waits_for_one_pause_in_case_it_is_a_compacted_history(is_compacted):
+    rig, clients = door_that_does_not_move()
+    work(rig, clients, 1)
+    turn = Client(rig, 30_000).send()
+    work(rig, clients[is_compacted:], 4)
+    assert (turn in rig.refused) is not is_compacted
 
 
 @pytest.mark.parametrize(

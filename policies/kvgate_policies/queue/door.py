@@ -23,6 +23,12 @@ def is_next_in(request: Request, queue: Queue) -> bool:
     return queue.is_first(request) and crowding(request, queue, estimate.rotation_load) <= 1
 
 
+def has_no_hope(request: Request, queue: Queue) -> bool:
+    """Whether it is a first try, behind one that has already waited out a try in vain."""
+    first = queue.first_at_door(request)
+    return bool(first and first.first_try_s < first.arrived_s and request.first_try_s == request.arrived_s)
+
+
 def crowding(request: Request, queue: Queue, added_load: float = 0.0) -> float:
     """The time that rotation takes over the most that it may: in all or, if less, in its tenant's share."""
     loads = defaultdict(float, {request.tenant.name: added_load})

@@ -73,6 +73,7 @@ def estimate(
             need.is_slight and (door.is_taken_on(request) or door.crowding(request, queue) <= 1)
         )
     if lacks_room and endpoint.settings.policy is not Policy.OBSERVE:
+        estimate.is_hopeless = door.has_no_hope(request, queue)
         _line_up_for_room(request, estimate, need, endpoint, len(endpoints), output)
     elif not endpoint.is_quick(need.rebuild_s):
         estimate.line = Line.TURN
@@ -137,7 +138,10 @@ def _line_up_for_room(
     held.line, held.rank = Line.DOOR, request.first_try_s
     if held.deadline_s == math.inf and not request.is_background:
         # It waits a while for a place, and leaves the other half of its wait for getting in.
-        held.expires_s = min(held.expires_s, request.arrived_s + min(wait_s, patience_s) / 2)
+        stays_s = min(wait_s, patience_s) / 2
+        if held.is_hopeless:  # with no id, it may prove to be a compacted history within a pause
+            stays_s = 0.0 if request.session_ids else min(stays_s, request.session.keep_s)
+        held.expires_s = min(held.expires_s, request.arrived_s + stays_s)
 
 
 def _shared_s(request: Request, other: Request, endpoint: Endpoint) -> float:

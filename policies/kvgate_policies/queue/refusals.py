@@ -37,7 +37,7 @@ def explain(
     elif reason not in (Reason.QUEUE_FULL, Reason.SHUTTING_DOWN, Reason.MODEL_GONE):
         reason = Reason.NO_BACKEND
     if reason is Reason.TOO_MANY_SESSIONS:  # tools have few tries, so each should last
-        room_in_s = now_s - request.arrived_s
+        room_in_s = MAX_RETRY_S if request.estimate.is_hopeless else now_s - request.arrived_s
     return _worded(reason, request, limits, _retry_after_s(room_in_s, rng), seen, now_s)
 
 

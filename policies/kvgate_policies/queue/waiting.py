@@ -131,6 +131,11 @@ class Queue:
     def is_first(self, request: Request) -> bool:
         return self.lanes[_lane_of(request)][0] is request
 
+    def first_at_door(self, request: Request) -> Request | None:
+        """Of those that it would stand behind."""
+        lane = self.lanes.get((_Front(Line.DOOR, request.model, None), account_id(request)))
+        return lane[0] if lane else None
+
     def is_due(self, request: Request, now_s: float) -> bool:
         """Whether a held turn must enter now, for its own sake or for those that fall due after it."""
         requests = self.lanes[lane := _lane_of(request)]
@@ -309,17 +314,18 @@ def first_to_shed(queues: Collection[Queue], limits: QueueLimits) -> Request | N
     else:
         return None
 
-    def greatness(request: Request) -> tuple[Priority, int, bool, float]:
-        return request.priority, sizes[account_id(request)], not request.is_mid_session, request.estimate.rank
+    largest = max(sizes.values())
 
-    for is_promised in (False, True):
-        lasts = [
-            last
-            for lane in chain(*(queue.lanes.values() for queue in queues))
-            for last in islice(
-                (r for r in reversed(lane) if r.is_promised is is_promised and not r.committed), 1
-            )
-        ]
-        if lasts:
-            return max(lasts, key=greatness)
-    return None
+    def greatness(request: Request) -> tuple[bool, Priority, int, bool, bool, float]:
+        """An opened stream is spared, unless its tenant has taken more of the queue than any other."""
+        size, is_unopened = sizes[account_id(request)], not request.is_promised
+        may_go, rank = is_unopened or size == largest, request.estimate.rank
+        return may_go, request.priority, size, is_unopened, not request.is_mid_session, rank
+
+    lasts = map(_last_to_shed, chain(*(queue.lanes.values() for queue in queues)))
+    return max(filter(None, lasts), key=greatness, default=None)
+
+
+def _last_to_shed(lane: _Sorted) -> Request | None:
+    unopened = (each for each in reversed(lane) if not (each.committed or each.is_promised))
+    return next(chain(unopened, (each for each in reversed(lane) if not each.committed)), None)
