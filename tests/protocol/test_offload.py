@@ -1,6 +1,8 @@
 import asyncio
 import os
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -43,3 +45,15 @@ async def test_a_hang_up_ends_the_process():
     while await asyncio.to_thread(children):
         pass
     assert call.cancelled()
+
+
+def test_a_process_does_not_outlive_a_gate_that_is_killed():
+    job = (
+        "import signal, sys; print('working', file=sys.stderr, flush=True); signal.alarm(100); signal.pause()"
+    )
+    program = f"import asyncio, kvgate.protocol.offload as o; asyncio.run(o.in_process(exec, {job!r}))"
+    with subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.PIPE) as gate:
+        assert gate.stderr.readline() == b"working\n"
+        gate.kill()
+        # The pipe ends only when the job's process, which has inherited it, is gone too.
+        assert gate.communicate(timeout=60) == (None, b"")

@@ -7,9 +7,11 @@ process that lives for one job: a hang-up can kill it, and its memory goes back 
 import asyncio
 import contextlib
 import gc
+import os
 import pickle
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -83,7 +85,7 @@ class _Job:
                 process.kill()
             # Pickle moves big `bytes` straight through the pipe, without the GIL.
             pickle.dump(self._work, process.stdin, pickle.HIGHEST_PROTOCOL)
-            process.stdin.close()
+            process.stdin.flush()
             return pickle.load(process.stdout)
 
     def abandon(self) -> None:
@@ -94,13 +96,21 @@ class _Job:
 
 def _serve_one_job() -> None:
     gc.disable()
-    function, args = pickle.load(sys.stdin.buffer)
-    try:
-        result = function(*args)
-    except GateError as error:
-        result = error
-    with contextlib.suppress(BrokenPipeError):
+    with contextlib.suppress(EOFError, pickle.UnpicklingError, BrokenPipeError):  # The gate has gone.
+        function, args = pickle.load(sys.stdin.buffer)
+        threading.Thread(target=_exit_with_the_gate, daemon=True).start()
+        try:
+            result = function(*args)
+        except GateError as error:
+            result = error
         pickle.dump(result, sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)
+        sys.stdout.buffer.flush()
+
+
+def _exit_with_the_gate() -> None:
+    """The gate holds this pipe open for as long as it wants the result, and a killed gate holds nothing."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
 
 
 if __name__ == "__main__":
