@@ -57,7 +57,8 @@ class ResumedText:
     def __init__(self, text: str, separator: str | None, link: int) -> None:
         """`link` must differ between tokenizers, and between clients whose caches are kept apart."""
         self._text, self._separator, self._link = text, separator, link
-        self._ids, self._start = array("I"), 0
+        self._start = 0
+        self._segment_ids: list[bytes] = []  # Joined once, as an array that grows is copied many times.
         self._advance(lambda key, segment: memo.current().get(key))
 
     @property
@@ -66,8 +67,8 @@ class ResumedText:
 
     def finish(self, encode: Callable[[str], TokenIds]) -> TokenIds:
         self._advance(lambda key, segment: _recall(key, encode, segment))
-        self._ids += encode(self._text[self._start :])
-        return self._ids
+        rest = encode(self._text[self._start :])
+        return array("I", b"".join((*self._segment_ids, rest))) if self._start else rest
 
     def _advance(self, ids_of: Callable[[int, str], bytes | None]) -> None:
         text, separator = self._text, self._separator
@@ -77,7 +78,7 @@ class ResumedText:
             key = hash((self._link, len(segment), segment))
             if (ids := ids_of(key, segment)) is None:
                 return
-            self._ids.frombytes(ids)
+            self._segment_ids.append(ids)
             self._link, self._start = key, end
 
 
