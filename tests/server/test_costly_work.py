@@ -84,3 +84,11 @@ def test_a_template_that_is_quadratic_in_the_messages_is_left_to_the_backend(inn
     assert template.render({"messages": [message] * 300}) == "a" * 300
     with pytest.raises(TemplateError):
         template.render({"messages": [message] * 50_000})
+
+
+def test_so_is_a_long_variable_that_a_template_might_repeat_for_each_message():
+    template = ChatTemplate("{% for m in messages %}{{ eos_token }}{% endfor %}", {"eos_token": "."})
+    query = {"messages": [{"role": "user", "content": "a"}] * 500}
+    assert template.render(query | {"chat_template_kwargs": {"eos_token": "!"}}) == "!" * 500
+    with pytest.raises(TemplateError):
+        template.render(query | {"chat_template_kwargs": {"eos_token": "!" * 100_000}})

@@ -30,7 +30,7 @@ _TEMPLATE_FIELDS = (
 )
 # A role's markers can take more tokens than its JSON takes bytes.
 _TOKENS_PER_MESSAGE = 16
-_MAX_REPEATED_BYTES = 8 << 20
+MAX_REPEATED_BYTES = 8 << 20
 
 
 def parse_chat(reader: Reader) -> None:
@@ -77,7 +77,7 @@ def chat_source(request: ParsedRequest, messages: list[Message], options: Query)
 def add_conversations(request: ParsedRequest, conversations: list[Any], options: Query) -> None:
     """Several under one set of options. Big options go by size, lest they be copied for each."""
     options_bytes = len(encode(options))
-    copied = options_bytes * len(conversations) <= _MAX_REPEATED_BYTES
+    copied = options_bytes * len(conversations) <= MAX_REPEATED_BYTES
     for messages in conversations:
         source = chat_source(request, as_objects(messages), options if copied else {})
         source.faithful = False

@@ -14,8 +14,8 @@ from jinja2 import TemplateError
 from jinja2.ext import loopcontrols
 
 from kvgate.routes.anthropic import BILLING_HEADER
-from kvgate.routes.chat import TEXT_FIELD_BY_TYPE, Message
-from kvgate.routes.loose import parse_json
+from kvgate.routes.chat import MAX_REPEATED_BYTES, TEXT_FIELD_BY_TYPE, Message
+from kvgate.routes.loose import encode, parse_json
 from kvgate.routes.parsed import Query
 from kvgate.tokenize.sandbox import Sandbox
 
@@ -71,6 +71,9 @@ class ChatTemplate:
         if not self._knows_developer and "developer" in map(itemgetter("role"), messages):
             messages = _developer_as_system(messages)
         variables = dict(query.get("chat_template_kwargs", ()))
+        # A client can even set `eos_token`, which a template writes after each message.
+        if variables and len(encode(variables)) * len(messages) > MAX_REPEATED_BYTES:
+            raise TemplateError("the text could be too long to hold, so the backend must count")
         if effort := query.get("reasoning_effort"):
             variables = {"enable_thinking": effort != "none", **variables, "reasoning_effort": effort}
         variables["messages"] = _Metered(messages, _Meter(len(messages)))
