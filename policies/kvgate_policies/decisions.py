@@ -65,6 +65,8 @@ class SendChunk(NamedTuple):
     request: Request
     endpoint: EndpointId
     end_token: int
+    is_probe: bool = False
+    """It is sent to learn how much of that is there already, so its reply must tell its hit."""
 
 
 class Refuse(NamedTuple):

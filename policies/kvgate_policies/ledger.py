@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from itertools import chain
 
 from kvgate_policies.admission import feasibility, rotation
+from kvgate_policies.admission.search import Searches
 from kvgate_policies.cache.sessions import Session, SessionTable
 from kvgate_policies.cost import Cost
 from kvgate_policies.endpoint.info import EndpointId
@@ -32,6 +33,7 @@ class Ledger:
         """Those that were estimated before the settings, the endpoints or their leases changed."""
         self.changed: set[Endpoint] = set()
         """Those on which something has happened since the last pass."""
+        self.searches = Searches()
         self._endpoints = endpoints
         self._sessions = SessionTable()
         self._output_lengths = OutputLengthPredictor()
@@ -68,10 +70,16 @@ class Ledger:
         request.pool = self._endpoints.pools.get(request.model)
         request.slo = slo_for(self.settings, request.model, request.priority, request.tenant)
         request.output_lengths = self.lengths_of(request)
+        is_new = request.session is None
         self._recognise(request)
         request.session_endpoint = request.session.leased_on if request.session else None
         queue, endpoints = self.queues[request.pool], self._endpoints.open_for(request)
+        if is_new and request.session:
+            self.searches.begin(request, request.session, endpoints, now_s)
         request.estimate = order.estimate(request, endpoints, queue, self.settings.queue, now_s, lacks_room)
+        if request.session and request in self.searches:
+            request.estimate.line = Line.BACKEND
+            request.estimate.expires_s = order.timeout_at_s(request, self.settings.queue)
 
     def line_up(self, request: Request, now_s: float) -> None:
         endpoints = self._endpoints.open_for(request)
@@ -116,6 +124,7 @@ class Ledger:
         request.become(FINISHED)
         request.waits.begin(Wait.NONE, now_s)
         if request.session:
+            self.searches.end(request)
             refill_s = None
             if endpoint and outcome is Outcome.COMPLETED:
                 refill_s = endpoint.refill_s(request.cost.prompt_tokens, endpoint.cache.blocks)

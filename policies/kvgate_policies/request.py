@@ -158,7 +158,7 @@ class Line(IntEnum):
     """A turn that lacks only the engines' time."""
     OTHER = auto()
     BACKEND = auto()
-    """None that could serve it is up."""
+    """None that could serve it is up, or the one that has its history is being looked for."""
 
     def __init__(self, value: int) -> None:
         self.lacks_room = self.name in ("ROOM", "DOOR")
@@ -231,6 +231,8 @@ class Request:
     """The only backend that can serve it, as for a stored response."""
     session_ids: tuple[int, ...] = ()
     """Hashes of the ids that the client sent for its session, and for the one that began it."""
+    has_answers: bool = False
+    """Its prompt holds an earlier answer, so an engine may have most of it cached."""
     has_tool_results: bool = False
     """Its prompt holds tool calls and their results, so it is an agent's, and no first turn."""
     committed: bool = False

@@ -13,7 +13,7 @@ from itertools import chain, islice
 from random import Random
 
 from kvgate_policies import stats, tuning
-from kvgate_policies.admission import feasibility, pacing, routing
+from kvgate_policies.admission import feasibility, pacing, routing, search
 from kvgate_policies.admission.candidate import Candidate
 from kvgate_policies.admission.partition import partition
 from kvgate_policies.admission.placement import Room, Sweep
@@ -68,6 +68,11 @@ class Scheduler:
         self.wake_s = now_s + _LONGEST_SLEEP_S
 
         decisions: list[Decision] = []
+        for step in ledger.searches.next_steps(now_s):
+            if isinstance(step, SendChunk):
+                decisions.append(step)
+            else:
+                ledger.requeue(step, now_s)
         for queue in (queues := [queue for queue in ledger.queues.values() if queue]):
             if all(
                 self._sweep(queue, decisions, now_s)
@@ -195,6 +200,11 @@ class Scheduler:
         refusable = [each for each in unsent if even_committed or not (each.committed or each.is_promised)]
         return [self._refuse(each, Reason.SHUTTING_DOWN, now_s) for each in refusable]
 
+    def hand_over(self, now_s: float, within_s: float) -> None:
+        """The gate is stopping. If another takes over, the sessions that move there keep their room."""
+        for endpoint in self._endpoints:
+            endpoint.cache.takeover.hands_over_until_s = now_s + tuning.HANDOVER_SHARE * within_s
+
     def refuse_other_models(self, is_served: Callable[[str], bool], now_s: float) -> list[Decision]:
         """Those that wait for a model which a new request could no longer ask for."""
         queued = list(self._ledger.queued())
@@ -249,7 +259,9 @@ class Scheduler:
         self, request: Request, now_s: float, *, ok: bool, cached_tokens: int | None = None
     ) -> None:
         """The reply to a `SendChunk` has come, with its cache hit if the engine told."""
-        if request.status is ADMITTED and (endpoint := self._ledger.running_on(request, now_s)):
+        if request in self._ledger.searches:
+            self._ledger.searches.probe_ended(request, now_s, ok=ok, hit_tokens=cached_tokens)
+        elif request.status is ADMITTED and (endpoint := self._ledger.running_on(request, now_s)):
             endpoint.end_chunk(request, now_s, ok=ok, cached_tokens=cached_tokens)
             request.waits.begin(Wait.PREFILL, now_s)
             if not endpoint.is_open:
@@ -301,6 +313,7 @@ class Scheduler:
     def observe(self, id: EndpointId, metrics: EndpointMetrics, now_s: float) -> None:
         if endpoint := self._endpoints.by_id.get(id):
             endpoint.advance(now_s)
+            search.watch(endpoint, metrics, now_s)
             endpoint.observe(metrics, now_s)
             self._ledger.changed.add(endpoint)
 

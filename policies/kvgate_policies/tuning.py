@@ -163,5 +163,14 @@ LEAST_PATIENCE_SHARE = 0.1
 """A client that hangs up within this share of a turn's bound has a person who cancelled, and no timeout."""
 REBUILD_STRETCH = 1.5
 """A rebuild shares the engine with the residents' turns, so it must begin that much sooner."""
+TAKEOVER_REFILLS = 0.25
+"""Sessions that a gate has yet to see get this share of a pool's prefill time to come back for their room."""
+OVERLAP_FILL = 0.75
+"""While the old gate is at work, sessions enter up to this share, and grow only to `LEASE_FILL`. A rebuild of
+that gate's which evicts a resident starts a chain, as the resident's rebuild evicts the next."""
+HANDOVER_SHARE = 0.75
+"""Of a stopping gate's time, how long its held turns may go on waiting. The rest is for their answers."""
+PROBE_GROWTH = 8
+"""Each probe for a history reaches this many times as far. Fewer probes would waste more on a miss."""
 QUICK_STEPS = 4
 """A history that is prefilled within so many steps evicts little and may be a person's, so it never waits."""

@@ -38,6 +38,13 @@ async def test_real_pages(measure, name, size, host_hits, load_s):
     )
 
 
+@pytest.mark.skipif(not SCRAPES.exists(), reason="needs the shared scrapes")
+async def test_a_real_page_gives_the_means_of_all_that_was_served(measure):
+    adapter, _ = await measure(servers.vllm((SCRAPES / "vllm-0.35.0-host-tier.prom").read_text()))
+    means = (await adapter.read_load()).readings[0].means
+    assert means == pytest.approx((0.04687, 0.1032, 865.3, 10_137), rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("metrics", "sizes"),
     [

@@ -114,7 +114,8 @@ class Api:
             previous = self._recall(body.previous_response_id)
             turns = [*previous.turns, {"role": "assistant", "content": previous.job.choices[0].text}]
         turns += [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-        job = self._job(body, [render_chat(_system_turn(body.instructions) + turns, body.tools)])
+        ids = body.kv_transfer_params and body.kv_transfer_params.prompt_token_ids
+        job = self._job(body, ids or [render_chat(_system_turn(body.instructions) + turns, body.tools)])
         reply = ResponsesReply(job, body, *self._heading(request, body, "resp_"), turns=turns)
         reply.id = body.request_id or reply.id
         if stored:

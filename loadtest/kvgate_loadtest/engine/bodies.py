@@ -72,6 +72,11 @@ class CompletionBody(Sampling, kw_only=True):
     logprobs: int | None = None
 
 
+class Transfer(Struct):
+    prompt_token_ids: list[int] | None = None
+    """Run in place of the input."""
+
+
 class ResponsesBody(Sampling, kw_only=True):
     input: str | Turns
     instructions: str | None = None
@@ -81,6 +86,7 @@ class ResponsesBody(Sampling, kw_only=True):
     request_id: str | None = None
     store: bool | None = True
     background: bool | None = None
+    kv_transfer_params: Transfer | None = None
 
 
 class MessagesBody(Sampling, kw_only=True):

@@ -48,6 +48,10 @@ class Counters:
     host_query_tokens: int = 0
     host_hit_tokens: int = 0
     host_loaded_tokens: int = 0
+    prefills: int = 0
+    prefill_s: float = 0.0
+    token_gaps: int = 0
+    token_gaps_s: float = 0.0
 
 
 class Engine(Generic[Owner]):
@@ -66,7 +70,7 @@ class Engine(Generic[Owner]):
         self._unanswered_tokens = 0
         self._serials = count()
         self._stepping = False
-        self._busy_s = 0.0
+        self._step_s = self._busy_s = 0.0
         """The sum of all steps, which times the loads: the engine never rests during one."""
         self._passed_over = 0
         """Those at the head of the queue that wait for blocks which another is loading."""
@@ -122,16 +126,20 @@ class Engine(Generic[Owner]):
         if not self.running and self.loading and (loaded_at_s := self.loading[0].loaded_at_s) is not None:
             step_s = min(step_s, loaded_at_s - self._busy_s + _POLL_S)
         self._busy_s += step_s
+        self._step_s = step_s
         return step_s
 
     def end_step(self) -> list[Sequence[Owner]]:
         """Finish the batch, and return the sequences with a new token, or a finished prefill."""
         advanced, done = [], []
+        counters, prefills = self.counters, self.counters.prefills
         for sequence in self.running:
             if not sequence.chunk:
                 continue
-            if sequence.computed < sequence.prompt_tokens and self.card.host_tier_tokens:
-                self.tier.store(sequence)
+            if sequence.computed < sequence.prompt_tokens:
+                counters.prefill_s += self._step_s
+                if self.card.host_tier_tokens:
+                    self.tier.store(sequence)
             sequence.computed += sequence.chunk
             sequence.chunk = 0
             if sequence.computed < sequence.prompt_tokens + sequence.generated:
@@ -142,7 +150,9 @@ class Engine(Generic[Owner]):
             sequence.generated += 1
             if sequence.generated >= sequence.answer_tokens:
                 done.append(sequence)
-        self.counters.generated_tokens += len(advanced)
+        counters.generated_tokens += len(advanced)
+        counters.token_gaps += (gaps := len(advanced) - (counters.prefills - prefills))
+        counters.token_gaps_s += gaps * self._step_s
         for sequence in done:
             if not sequence.answer_tokens:
                 sequence.generated = 0
@@ -284,6 +294,7 @@ class Engine(Generic[Owner]):
 
     def _end_prefill(self, sequence: Sequence[Owner]) -> None:
         self._unanswered_tokens -= sequence.prompt_tokens
+        self.counters.prefills += 1
         self.counters.prompt_tokens += sequence.prompt_tokens
         self.counters.cached_prompt_tokens += sequence.cached_tokens or 0
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kvgate_loadtest.engine.card import Card
@@ -62,8 +62,27 @@ class Metrics(Collector):
         for index in range(len(process.ranks)):
             info.add_metric([*map(str, config.values()), str(index)], 1)
         yield info
+        yield from self._histograms()
         if process.card.host_tier_tokens:
             yield from self._host_tier()
+
+    def _histograms(self) -> Iterator[Metric]:
+        """With their sums and counts, and no finer buckets."""
+        families, speed = {}, self._process.speed
+        for index, rank in enumerate(self._process.ranks):
+            counters = rank.engine.counters
+            computed_tokens = counters.prompt_tokens - counters.cached_prompt_tokens
+            for name, count, total in [
+                ("inter_token_latency_seconds", counters.token_gaps, counters.token_gaps_s / speed),
+                ("request_prefill_time_seconds", counters.prefills, counters.prefill_s / speed),
+                ("request_prefill_kv_computed_tokens", counters.prefills, computed_tokens),
+                ("request_prompt_tokens", counters.prefills, counters.prompt_tokens),
+            ]:
+                if name not in families:
+                    labels = ["engine", "model_name"]
+                    families[name] = HistogramMetricFamily(f"vllm:{name}", "Simulated.", labels=labels)
+                families[name].add_metric([str(index), self._model], [("+Inf", count)], total)
+        yield from families.values()
 
     def _host_tier(self) -> Iterator[Metric]:
         card = self._process.card

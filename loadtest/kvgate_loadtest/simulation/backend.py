@@ -7,10 +7,10 @@ from functools import partial
 
 from kvgate_loadtest.call import Call, Message
 from kvgate_loadtest.engine.card import Card
-from kvgate_loadtest.engine.core import Engine, OutOfMemoryError
+from kvgate_loadtest.engine.core import Counters, Engine, OutOfMemoryError
 from kvgate_loadtest.engine.sequence import Sequence
 from kvgate_loadtest.simulation.clock import Clock
-from kvgate_policies.endpoint.info import EndpointMetrics
+from kvgate_policies.endpoint.info import EndpointMetrics, Means
 
 RESTART_S = 60.0
 """How long an engine that ran out of memory takes to come back."""
@@ -123,6 +123,7 @@ class Backend:
             deferred=gauges.deferred,
             host_hit_tokens=counters.host_hit_tokens if card.host_tier_tokens else None,
             host_load_s=counters.host_loaded_tokens * card.copy_token_s if card.host_tier_tokens else None,
+            means=_means(counters) if counters.token_gaps else None,
         )
 
     def die(self, down_s: float, card: Card | None = None) -> None:
@@ -182,6 +183,15 @@ class Backend:
 
     def _come_back(self) -> None:
         self.up = True
+
+
+def _means(counters: Counters) -> Means:
+    return Means(
+        counters.token_gaps_s / counters.token_gaps,
+        counters.prefill_s / counters.prefills,
+        (counters.prompt_tokens - counters.cached_prompt_tokens) / counters.prefills,
+        counters.prompt_tokens / counters.prefills,
+    )
 
 
 def _sequence_for(exchange: Exchange, card: Card) -> Sequence[Exchange]:

@@ -117,6 +117,7 @@ class Gate:
             self._levels.tenant(call.tenant),
             self._levels.priority(call),
             body_bytes=call.prompt_tokens * _BYTES_PER_TOKEN,
+            has_answers=any(message.role == "assistant" for message in call.messages),
         )
         if refusal := self._enter(request):
             _refuse(visit, refusal)
@@ -162,8 +163,8 @@ class Gate:
             case Start(request, endpoint):
                 on_token = partial(self._token, visit, request) if request.streamed else None
                 exchange = Exchange(call, visit.serial, partial(self._ended, visit, endpoint), on_token)
-            case SendChunk(_, endpoint, end_token):
-                on_end = partial(self._chunk_ended, visit, endpoint)
+            case SendChunk(_, endpoint, end_token, is_probe):
+                on_end = partial(self._chunk_ended, visit, endpoint, is_probe or self._cached_tokens_known)
                 exchange = Exchange(call, visit.serial, on_end, slice_tokens=end_token)
             case Refuse(_, refusal):
                 self._leave(self._requests.pop(visit))
@@ -184,10 +185,12 @@ class Gate:
             request.events += _OPENING_EVENTS
         visit.result.saw_tokens(self._clock.now_s)
 
-    def _chunk_ended(self, visit: Visit, endpoint: EndpointId, exchange: Exchange, ending: Ending) -> None:
+    def _chunk_ended(
+        self, visit: Visit, endpoint: EndpointId, tells_hit: bool, exchange: Exchange, ending: Ending
+    ) -> None:
         del self._sent[visit]
         self._close_if_lost(endpoint, ending)
-        cached = exchange.sequence.cached_tokens if exchange.sequence and self._cached_tokens_known else None
+        cached = exchange.sequence.cached_tokens if exchange.sequence and tells_hit else None
         self.driver.chunk_ended(self._requests[visit], ok=ending is Ending.ANSWERED, cached_tokens=cached)
 
     def _ended(self, visit: Visit, endpoint: EndpointId, exchange: Exchange, ending: Ending) -> None:

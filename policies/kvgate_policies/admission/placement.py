@@ -11,7 +11,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from kvgate_policies import tuning
-from kvgate_policies.admission import checks, feasibility, pacing, rotation, routing
+from kvgate_policies.admission import checks, feasibility, pacing, rotation, routing, search
 from kvgate_policies.admission.candidate import Candidate
 from kvgate_policies.admission.checks import Blocked
 from kvgate_policies.cache.sessions import Session
@@ -61,6 +61,10 @@ class Sweep:
         if not (endpoints := [each for each in endpoints if rotation.is_turn(request, each, self._now_s)]):
             return None
         needs = {each: rotation.need_of(request, each) for each in endpoints}
+        if not is_late and request.estimate.deadline_s == math.inf:
+            endpoints = [each for each in endpoints if search.may_rebuild(each, needs[each], self._now_s)]
+            if not endpoints:
+                return Wait.SESSION
 
         def lacking_blocks(endpoint: Endpoint) -> float:
             if needs[endpoint].is_slight and request.estimate.line is Line.ROOM:

@@ -91,7 +91,8 @@ def renew(request: Request, session: Session, endpoint: Endpoint, now_s: float) 
         if endpoint.is_quick(need.rebuild_s) and endpoint.lacks_for_leases(need.blocks, tuning.LEASE_FILL):
             return []
     endpoint.lease(request, session)
-    if not (lacking_blocks := endpoint.lacks_for_leases(0, tuning.LEASE_LIMIT)):
+    limit = tuning.LEASE_FILL if endpoint.cache.takeover.is_overlapping(now_s) else tuning.LEASE_LIMIT
+    if not (lacking_blocks := endpoint.lacks_for_leases(0, limit)):
         return []
     return _greatest(leases, list(leases.live(now_s)), lacking_blocks, now_s) or []
 

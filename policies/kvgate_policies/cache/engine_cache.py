@@ -3,7 +3,8 @@
 from kvgate_policies.cache.audit import Expected, HitAudit, Use
 from kvgate_policies.cache.host_tier import HostTier
 from kvgate_policies.cache.leases import Leases
-from kvgate_policies.cache.prefix_cache import Hit, PrefixCache
+from kvgate_policies.cache.prefix_cache import Hit, Holder, PrefixCache
+from kvgate_policies.cache.takeover import Takeover
 from kvgate_policies.cost import Cost, Prompt
 from kvgate_policies.endpoint.allocation import Allocation, Uncached
 from kvgate_policies.endpoint.info import CacheConfig, EndpointId
@@ -19,6 +20,7 @@ class EngineCache:
         self.leases = Leases(id, self.prefixes)
         self.host = HostTier(config)
         self.audit = HitAudit(self.host)
+        self.takeover = Takeover()
         self._config = config
 
     @property
@@ -63,6 +65,14 @@ class EngineCache:
             depth = self.prefixes.host_depth(cost.prompts[0].block_hashes)
         use: Use | None = "leases" if kept_tokens else None
         self.audit.expect(request, Expected(request.tenant.name, hit_tokens, use, kept_tokens, tokens, depth))
+
+    def take_in(self, allocation: Allocation, tokens: int) -> None:
+        """A probe has left so much of a prompt on the GPU."""
+        hashes = allocation.prompts[0][: tokens // allocation.cost.hash_block_tokens]
+        self.prefixes.hold(holder := Holder([hashes], allocation.blocks_per_hash))
+        self.prefixes.send(holder.prompts)
+        self.prefixes.confirm(holder.prompts)
+        self.prefixes.release(holder)
 
     def evict(self, free_blocks: float) -> None:
         self.prefixes.evict(free_blocks, self.host.blocks_beyond_gpu)

@@ -34,6 +34,8 @@ class Session(Struct, eq=False):
     idle_since_s: float = -math.inf
     patience_s: float = math.inf
     """The last wait after which its client hung up and tried again."""
+    least_keep_s: float = 0.0
+    """In a takeover, as too few pauses have been seen yet."""
     longest_tokens: int = 0
     pause: Pause | None = None
     kinds: Sequence[Pauses] = ()
@@ -46,7 +48,8 @@ class Session(Struct, eq=False):
         """For how long after a turn it is likely to return. Zero if its like do not."""
         if not self.kinds:
             return 0.0
-        return self.kinds[0].keep_s if self.kinds[0].is_settled else max(each.keep_s for each in self.kinds)
+        keep_s = self.kinds[0].keep_s if self.kinds[0].is_settled else max(each.keep_s for each in self.kinds)
+        return max(keep_s, self.least_keep_s)
 
 
 class SessionTable:

@@ -1,6 +1,6 @@
 """What an engine reveals about its KV pool: fixed facts, and readings that change."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -36,6 +36,16 @@ class CacheConfig:
         return -(-tokens // self.block_tokens)
 
 
+class Means(NamedTuple):
+    """Over all the requests that an engine has served, whoever sent them."""
+
+    token_gap_s: float
+    prefill_s: float
+    """From a request's first step to its first token."""
+    computed_tokens: float
+    prompt_tokens: float
+
+
 @dataclass(frozen=True, slots=True)
 class EndpointMetrics:
     """One scrape of one engine. Counters run from its start; None is one that it does not export."""
@@ -56,3 +66,4 @@ class EndpointMetrics:
     """In any tier below the GPU. None also if there is no sign of a tier."""
     host_load_s: float | None = None
     """The time spent on copying those to the GPU."""
+    means: Means | None = field(default=None, compare=False)

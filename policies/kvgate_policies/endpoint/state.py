@@ -246,7 +246,8 @@ class Endpoint:
             self.last_quick_s = now_s
 
     def lease(self, request: Request, session: Session) -> None:
-        if self.latency.is_trusted and not (self._refills_s and self.cache.leases.is_held_by(session)):
+        is_timed = self.latency.is_trusted and not self.latency.is_disturbed
+        if is_timed and not (self._refills_s and self.cache.leases.is_held_by(session)):
             self._refills_s.append(self.refill_s(self.config.max_model_len, self.config.blocks))
         self.cache.leases.grant(request, session, self.allocation_for(request))
 

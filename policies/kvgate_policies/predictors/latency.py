@@ -12,9 +12,10 @@ import math
 from typing import NamedTuple
 
 from kvgate_policies import tuning
+from kvgate_policies.endpoint.info import Means
 from kvgate_policies.predictors.regression import Prior, Regression
 
-# Orders of magnitude, for what traffic has not yet shown.
+# Orders of magnitude, for an engine that has served nothing yet.
 _STEP_S, _TOKEN_S = 0.02, 100e-6
 _CONTEXT = Prior(ratio=1 / 1_000_000, spread=1 / 200_000)
 _PAIR = Prior(ratio=1 / 32_000, spread=1 / 32_000)
@@ -51,9 +52,13 @@ class Interval(NamedTuple):
 
 class LatencyPredictor:
     def __init__(self) -> None:
-        self._decode = Regression(_STEP_S, [_CONTEXT], rises_slowly=True)  # a delay can only add
-        self._prefill = Regression(_TOKEN_S, [_PAIR, _LEAD])
         self._most_tokens = 0.0
+        self._slowest_token_s = math.inf
+        self._start_from(_STEP_S, _TOKEN_S)
+
+    def _start_from(self, step_s: float, token_s: float) -> None:
+        self._decode = Regression(step_s, [_CONTEXT], rises_slowly=True)  # a delay can only add
+        self._prefill = Regression(token_s, [_PAIR, _LEAD])
         self._read_out()
 
     def _read_out(self) -> None:
@@ -64,6 +69,10 @@ class LatencyPredictor:
     @property
     def is_trusted(self) -> bool:
         return self._prefill.samples >= tuning.TRUSTED_SAMPLES
+
+    @property
+    def is_disturbed(self) -> bool:
+        return self._slowest_token_s < math.inf
 
     @property
     def knows_long_prompts(self) -> bool:
@@ -85,6 +94,14 @@ class LatencyPredictor:
         slope = self.token_s + start * self.pair_s
         return int(2 * budget_s / (slope + (slope**2 + 2 * self.pair_s * budget_s) ** 0.5))
 
+    def consult(self, means: Means, *, is_disturbed: bool) -> None:
+        """Start from the engine's own record, and stay near it while another gate's prefills spoil ours."""
+        prefill_s = max(means.prefill_s - means.token_gap_s, tuning.LEAST_INTERVAL_SHARE * means.prefill_s)
+        token_s = prefill_s / means.computed_tokens / (1 + _PAIR.ratio * means.prompt_tokens)
+        self._slowest_token_s = tuning.OUTLIER_RATIO * token_s if is_disturbed else math.inf
+        if not (self._prefill.samples or self._decode.samples):
+            self._start_from(means.token_gap_s, token_s)
+
     def learn(self, interval: Interval, slowest_token_s: float = math.inf) -> None:
         elapsed_s, work, leads, steps, context_tokens = interval
         prefill_s = leads * self.lead_s + self.prefill_s(work)
@@ -95,6 +112,6 @@ class LatencyPredictor:
         # If prefill is thought to have taken most of a light interval, that thought needs testing too.
         if work.tokens >= tuning.LIGHT_STEP_TOKENS * steps or prefill_s > elapsed_s / 2:
             self._most_tokens = max(self._most_tokens, work.tokens)
-            most_s = prefill_s * slowest_token_s / self.token_s
+            most_s = prefill_s * min(slowest_token_s, self._slowest_token_s) / self.token_s
             self._prefill.add((*work, leads), min(max(elapsed_s - decode_s, least_s), most_s))
         self._read_out()

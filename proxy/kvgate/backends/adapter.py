@@ -58,6 +58,8 @@ class ServerInfo:
     """The engine's own words for its cache settings, such as `gpu_memory_utilization`."""
     has_kv_cache: bool = True
     """An encoder has none, and its `pools` are nominal: too large to hold anything back."""
+    probes_by_responses: bool = False
+    """Its `/v1/responses` takes token ids, and tells their cache hit, for which other routes need a flag."""
     open_ended: frozenset[str] = frozenset()
     """Which of an `absent` and a `null` limit let a completion run to the end of the context."""
     max_prompt_tokens: int | None = None

@@ -26,10 +26,16 @@ from kvgate.backends.exposition import Exposition
 from kvgate.backends.settings import EngineKind
 from kvgate.backends.vllm_tiers import host_hits, host_tokens, rank_of
 from kvgate_policies.admission.scratch import ScratchLimits, is_current_vllm, vllm_logits
-from kvgate_policies.endpoint.info import CacheConfig, EndpointMetrics
+from kvgate_policies.endpoint.info import CacheConfig, EndpointMetrics, Means
 from kvgate_policies.request import Priority
 
 _RUNNING = "vllm:num_requests_running"
+_HISTOGRAMS_OF_MEANS = (
+    "vllm:inter_token_latency_seconds",
+    "vllm:request_prefill_time_seconds",
+    "vllm:request_prefill_kv_computed_tokens",
+    "vllm:request_prompt_tokens",
+)
 # The oldest releases that are known to do so.
 _COUNTS_TOOLS = (0, 10)
 _PINS_RANKS = (0, 13)
@@ -86,6 +92,7 @@ class VllmAdapter(Adapter):
             scratch=ScratchLimits(logits=vllm_logits(version)),
             cache_config=config,
             has_kv_cache=has_kv_cache,
+            probes_by_responses=is_current_vllm(version),
             open_ended=frozenset() if is_current_vllm(version) else frozenset({"null"}),
         )
 
@@ -105,6 +112,7 @@ class VllmAdapter(Adapter):
         hits = _counts(page, "vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total")
         tier_hits = host_hits(page)
         load_s = _by_rank(page, "vllm:kv_offload_load_time_total")
+        means = _means(page)
         readings = {
             rank: EndpointMetrics(
                 share,
@@ -117,6 +125,7 @@ class VllmAdapter(Adapter):
                 deferred=deferred.get(rank, 0),
                 host_hit_tokens=None if tier_hits is None else tier_hits.get(rank, 0),
                 host_load_s=load_s.get(rank),
+                means=means.get(rank),
             )
             for rank, share in usage.items()
             if share <= 1 and rank in running
@@ -222,6 +231,15 @@ def _full_context_blocks(config: Mapping[str, str], ranks: int) -> int | None:
 
 def _labelled_models(page: Exposition) -> frozenset[str]:
     return frozenset(name for sample in page.samples(_RUNNING) if (name := sample.labels.get("model_name")))
+
+
+def _means(page: Exposition) -> dict[int, Means]:
+    histograms = []
+    for name in _HISTOGRAMS_OF_MEANS:
+        sums, counts = _by_rank(page, f"{name}_sum"), _by_rank(page, f"{name}_count")
+        histograms.append({rank: total / counts[rank] for rank, total in sums.items() if counts.get(rank)})
+    by_rank = {rank: Means(*(each.get(rank, 0.0) for each in histograms)) for rank in histograms[0]}
+    return {rank: means for rank, means in by_rank.items() if all(means)}
 
 
 def _by_rank(page: Exposition, *spellings: str) -> dict[int, float]:

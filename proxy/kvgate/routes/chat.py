@@ -68,6 +68,7 @@ def chat_source(request: ParsedRequest, messages: list[Message], options: Query)
     query = options | {"messages": [_without_media(message, media) for message in messages]}
     most_tokens = len(encode(query)) + _TOKENS_PER_MESSAGE * len(messages)
     source = Source(most_tokens, query=query, templated=True)
+    request.has_answers |= any(message.get("role") == "assistant" for message in messages)
     request.has_tool_results |= any(message.get("role") == "tool" for message in messages)
     if media:
         source.guesses = guess_media(request, [(modality(part), part) for part in media])

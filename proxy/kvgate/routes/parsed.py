@@ -72,6 +72,7 @@ class ParsedRequest:
     """The engine's own field, if the client set it."""
     session_ids: tuple[str, ...] = ()
     """The names that the body gives its conversation."""
+    has_answers: bool = False
     has_tool_results: bool = False
     transfers_kv: bool = False
     """It is one half of a disaggregated request, so its cache is sent to another node or comes from one."""
@@ -125,9 +126,17 @@ class ParsedRequest:
 
     def chunk_body(self, tokens: int) -> bytes:
         """A `/v1/completions` request that puts the prompt's first tokens in the prefix cache."""
+        return self._body_of(prompt=self._first_ids(tokens), max_tokens=1)
+
+    def probe_body(self, tokens: int) -> bytes:
+        """The same for vLLM's `/v1/responses`, which runs these ids in place of its input."""
+        ids = {"prompt_token_ids": self._first_ids(tokens)}
+        return self._body_of(input="Hi", kv_transfer_params=ids, max_output_tokens=1, store=False)
+
+    def _first_ids(self, tokens: int) -> list[int]:
         assert self.token_ids is not None, "only a sliceable request is sent in chunks"
-        fields = {"model": self.model, "cache_salt": self.cache_salt}
-        return msgspec.json.encode(
-            {name: value for name, value in fields.items() if value is not None}
-            | {"prompt": self.token_ids[:tokens].tolist(), "max_tokens": 1, "temperature": 0}
-        )
+        return self.token_ids[:tokens].tolist()
+
+    def _body_of(self, **fields: object) -> bytes:
+        fields |= {"model": self.model, "cache_salt": self.cache_salt, "temperature": 0}
+        return msgspec.json.encode({name: value for name, value in fields.items() if value is not None})

@@ -120,6 +120,7 @@ class RequestContext:
             client_timeout_s=self.client_timeout_s,
             backend=self.pinned_to,
             session_ids=tuple(map(hash, self.session_ids)),
+            has_answers=self.parsed.has_answers,
             has_tool_results=self.parsed.has_tool_results,
             committed=committed,
             names=Names(record.request_id, record.key_id, record.session_id),

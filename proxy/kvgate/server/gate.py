@@ -126,6 +126,7 @@ class Gate:
         """Turn away all that has not started, and give the rest and the log until the deadline to finish."""
         self._forwarder.draining = self.telemetry.draining = True
         self.driver.refuse_unsent()
+        self.scheduler.hand_over(monotonic(), self.config.server.shutdown_timeout_s)
         deadline_s = monotonic() + self.config.server.shutdown_timeout_s
         await self.listener.wait_until_idle(self.config.server.shutdown_timeout_s)
         # What the scheduler still has by now are background responses.

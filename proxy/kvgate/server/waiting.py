@@ -75,13 +75,14 @@ class WaitingRoom:
         if (backend := self._fleet.backends.get(chunk.endpoint.backend)) is None or parsed.token_ids is None:
             return self._driver.chunk_ended(submission.request, ok=False)
         context.record.slices += 1
-        body = context.parsed.chunk_body(chunk.end_token)
+        if chunk.is_probe and backend.facts and backend.facts.probes_by_responses:
+            path, body = "/v1/responses", parsed.probe_body(chunk.end_token)
+        else:
+            path, body = "/v1/completions", parsed.chunk_body(chunk.end_token)
         outcome = Outcome.CANCELLED  # Not COMPLETED, which would clear the whole request of suspicion.
         backend.sent(submission.request, context.fingerprint)
         try:
-            sending = self._connections.send(
-                context, backend, chunk.endpoint.engine, "POST", "/v1/completions", body
-            )
+            sending = self._connections.send(context, backend, chunk.endpoint.engine, "POST", path, body)
             with await sending as reply:
                 counts = find_counts(answer := await reply.read())
             if counts:
