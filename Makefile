@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test test-vllm test-engines test-system test-agents test-agents-long test-gpu lint bench goodput mixed headline soak lock
+.PHONY: install demo test test-vllm test-engines test-system test-agents test-agents-long test-gpu lint bench goodput mixed headline fleet soak lock
 
 install: $(READY)
 
@@ -53,13 +53,21 @@ bench: $(READY)
 	$(BIN)/python -m bench.proxy
 
 goodput: $(READY)
-	$(BIN)/python -m bench.goodput
+	$(BIN)/python -m bench.compare --fronts bare limits cap gate --seeds 0 1 2
 
 mixed: $(READY)
-	$(BIN)/python -m bench.mixed
+	$(BIN)/python -m bench.compare --workloads mixed --fronts bare priority gate --seeds 201 202 203
 
 headline: $(READY)
-	$(BIN)/python -m bench.headline
+	mkdir -p build
+	$(BIN)/python -m bench.compare --workloads agents --presets agents --tiers 0 3 \
+		--agents 8 16 24 32 48 64 80 96 128 --plot build/agents.png
+
+fleet: $(READY)
+	$(BIN)/python -m bench.compare --workloads agents --presets agents --duration 1600 \
+		--agents 31 --fronts gate --seeds 0 1 2 3 4 5 6 7
+	$(BIN)/python -m bench.compare --workloads agents --presets agents --duration 1600 \
+		--agents 2000 --engines 64 --fronts gate sidecars
 
 soak: $(READY)
 	$(BIN)/python -m bench.soak

@@ -45,7 +45,7 @@ def contender(
         case "limits":
             return Contender(
                 "limits",
-                partial(play, cards=[_with_limits(card, cap)] * engines),
+                partial(play, cards=[with_limits(card, cap, _QUEUED_PREFILL_S)] * engines),
                 "the engine with its own queue limits",
             )
         case "priority":
@@ -62,12 +62,12 @@ def contender(
     return Contender(name, partial(play, front=gate), "kvgate, with that policy")
 
 
-def _with_limits(card: Card, requests: int) -> Card:
+def with_limits(card: Card, requests: int, queued_prefill_s: float) -> Card:
     """vLLM's own admission flags, scaled from a setting that does well on the default card."""
     return replace(
         card,
         max_queued_requests=requests,
-        max_queued_tokens=round(_QUEUED_PREFILL_S / card.prefill_token_s),
+        max_queued_tokens=round(queued_prefill_s / card.prefill_token_s),
         long_prefill_tokens=card.step_tokens // 8,
         watermark=0.05,
     )

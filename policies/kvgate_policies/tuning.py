@@ -2,7 +2,7 @@
 
 None is a setting. Times are counted in the engine's own steps, leads or chunks wherever they can be, so
 that one value suits every card.
-`python -m bench.goodput --set NAME=VALUE` shows what another value would score.
+`python -m bench.compare --fronts gate NAME=VALUE` shows what another value would score.
 """
 
 # KV memory

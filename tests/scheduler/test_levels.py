@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from bench import mixed
+from bench.compare import cases
 from kvgate_loadtest.call import Call
 from kvgate_loadtest.caller import Caller
 from kvgate_loadtest.engine.card import Card
@@ -193,8 +193,8 @@ def test_only_a_wait_for_capacity_that_someone_minds_is_pressing(facts, is_press
 
 
 def test_the_mixed_workload_keeps_chats_good_and_the_engine_busy():
-    gate, bare = mixed.play("small", 0, "gate"), mixed.play("small", 0, "bare")
-    assert gate["chats good"] >= 0.97 > bare["chats good"]
+    gate, bare = (cases.play(cases.Case("mixed", "small", front=front)) for front in ("gate", "bare"))
+    assert gate["good chats"] >= 0.97 > bare["good chats"]
     assert gate["later turns refused"] == gate["timeouts"] == 0
     assert gate["work a second"] >= 0.9 * bare["work a second"]
     assert gate["batch a minute"] > 0

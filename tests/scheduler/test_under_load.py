@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from bench import goodput
+from bench.compare import cases
 from kvgate_loadtest.call import Call
 from kvgate_loadtest.engine.card import PRESETS, Card
 from kvgate_loadtest.run import Run
@@ -171,5 +171,4 @@ def test_a_request_with_no_hope_is_refused_long_before_its_deadline():
 
 
 def test_long_shared_prefixes_keep_hitting_in_a_sliding_window_cache():
-    case = goodput.Case("prefixes", "windowed", 0.0)
-    assert goodput.play(case, 0, *goodput.contenders("gate", case)[0]) > 0.5
+    assert cases.play(cases.Case("prefixes", "windowed"))["score"] > 0.5

@@ -1,6 +1,6 @@
 """The proxy's own driver and scheduler, told only what the live proxy could tell them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from random import Random
@@ -52,7 +52,7 @@ def scratch_of(card: Card) -> ScratchLimits:
     )
 
 
-def _refuse(visit: Visit, refusal: Refusal) -> None:
+def tell_client(visit: Visit, refusal: Refusal) -> None:
     retry_s = refusal.retry_after_s
     visit.refuse(refusal.reason.value, retryable=retry_s is not None, retry_after_s=retry_s)
 
@@ -71,11 +71,12 @@ class Gate:
         cached_tokens_known: bool = False,
         tier_size_known: bool = True,
         count_s: float | None = None,
+        refuse: Callable[[Visit, Refusal], None] = tell_client,
     ) -> None:
         """With `count_s`, a prompt takes so long to count, and may start on a bound meanwhile."""
         self.scheduler = Scheduler(settings, Random(seed))
         self.driver = Driver(self.scheduler, lambda: clock.now_s, clock.after)
-        self._clock = clock
+        self._clock, self._refuse = clock, refuse
         self._levels = Levels(settings, tenants)
         self._limiters = Limiters()
         self._observing = settings.policy is Policy.OBSERVE
@@ -120,7 +121,7 @@ class Gate:
             has_answers=any(message.role == "assistant" for message in call.messages),
         )
         if refusal := self._enter(request):
-            _refuse(visit, refusal)
+            self._refuse(visit, refusal)
             return
         self._requests[visit] = request
         self._scraper.start()
@@ -170,7 +171,7 @@ class Gate:
                 self._leave(self._requests.pop(visit))
                 if sent := self._sent.pop(visit, None):
                     sent[0].abort(sent[1])
-                _refuse(visit, refusal)
+                self._refuse(visit, refusal)
                 return
         assert visit not in self._sent, "a request was sent twice at once"
         assert endpoint in self._open, "a request was sent to a closed endpoint"

@@ -1,0 +1,1 @@
+"""The gate beside what people run instead of one."""
