@@ -1,8 +1,8 @@
-"""Soak the gate on loopback with hang-ups and engine restarts, and fail if it grows.
+"""Soak the gate on loopback with hang-ups, engine restarts and killed workers, and fail if it grows.
 
-    python bench/soak.py [--minutes 10]
+    python -m bench.soak [--minutes 10] [--workers 2]
 
-The gate runs alone in this process, so that its memory, tasks and descriptors are the process's.
+This is the gate's main process. One of its workers is never killed, and is measured with it.
 The clients and four simulated engines run in a child. Two serve short requests, each with a new tenant
 and a new prefix. The other two serve agents, whose every turn repeats 400 KB of history or more.
 """
@@ -30,14 +30,13 @@ import psutil
 from kvgate.config.schema import Config
 from kvgate.server.allocator import keep_returning_memory
 from kvgate.server.gate import Gate
-from kvgate.server.process import fastest_loop
-from kvgate.tokenize import resume
+from kvgate.server.runtime import fastest_loop
 from kvgate_loadtest.engine.card import Card
 from kvgate_loadtest.engine.server import EngineServer
 from kvgate_policies.cache import sessions
 
 CLIENTS = 64
-SAMPLES = 30
+SAMPLES, SAMPLES_A_KILL = 30, 3
 RESTARTS = 20
 CARD = Card(pool_tokens=16_000, context_tokens=8192)
 AGENTS, AGENT_TURNS = 3, 20
@@ -151,44 +150,63 @@ def run_child(parent: Connection, seconds: float) -> None:
 def take_sample(gate: Gate) -> Sample:
     gate.scheduler.check_invariants()
     gc.collect()
-    process = psutil.Process()
+    processes = psutil.Process(), *workers()[:1]
+    # The shared memo has a fixed size, and would pass for a leak while it fills.
+    private_bytes = sum(info.rss - info.shared for info in map(psutil.Process.memory_info, processes))
+    descriptors = sum(process.num_fds() for process in processes)
     series = sum(len(family.samples) for family in gate.telemetry.registry.collect())
-    return Sample(process.memory_info().rss / 2**20, len(asyncio.all_tasks()), process.num_fds(), series)
+    return Sample(private_bytes / 2**20, len(asyncio.all_tasks()), descriptors, series)
+
+
+def workers() -> list[psutil.Process]:
+    """The oldest first."""
+    children = sorted(psutil.Process().children(), key=lambda each: (each.create_time(), each.pid))
+    return [each for each in children if "worker_process" in " ".join(each.cmdline())]
 
 
 def show(label: str, sample: Sample) -> None:
     click.echo(f"{label:>14}" + "".join(f"{value:>15.1f}" for value in sample))
 
 
-async def soak(child: Connection, seconds: float) -> list[str]:
+async def soak(child: Connection, seconds: float, worker_count: int) -> list[str]:
     """Returns what is wrong."""
     backends = [{"url": url} for url in await asyncio.to_thread(child.recv)]
-    settings = {"backends": backends, "server": {"port": 0}, "log": {"file": os.devnull}}
+    server = {"port": 0, "workers": worker_count}
+    settings = {"backends": backends, "server": server, "log": {"file": os.devnull}}
     async with Gate(msgspec.convert(settings, Config)) as gate:
         await gate.wait_ready()
         click.echo(" " * 14 + "".join(f"{name:>15}" for name in Sample._fields))
         show("at rest before", before := take_sample(gate))
         child.send(gate.url)
-        samples, started_s = [], monotonic()
+        samples, kills, started_s = [], 0, monotonic()
         # Only while the load lasts: a sample taken at rest would hide growth.
         while not await asyncio.to_thread(child.poll, seconds / SAMPLES):
             samples.append(take_sample(gate))
             show(f"{monotonic() - started_s:.0f} s", samples[-1])
+            if len(samples) % SAMPLES_A_KILL == 0 and (others := workers()[1:]):
+                others[0].kill()
+                kills += 1
         seen = child.recv()
         await asyncio.sleep(5)  # For idle connections to the engines to expire.
         show("at rest after", after := take_sample(gate))
         reserved_tokens = sum(pool.reserved_tokens for pool in gate.scheduler.report(monotonic()).pools)
-        unfinished = len(gate.driver.senders)
+        unfinished = len(gate.driver.senders) + sum(each.open_requests for each in gate.fleet.configured)
+        workers_left = len(gate.workers)
 
     problems = growth(samples)
     if unfinished or reserved_tokens:
         problems.append(f"{unfinished} requests and {reserved_tokens} reserved tokens were left")
+    if workers_left != worker_count:
+        problems.append(f"{workers_left} workers were left")
     # aiohttp reuses its oldest idle connection, so the scrapes of each backend can keep a few open for good.
     if after.tasks > before.tasks + 4 or after.descriptors > before.descriptors + 3 * len(backends):
         problems.append("tasks or descriptors did not return to where they began")
     for kind, fates in seen.items():
-        click.echo(f"{fates.total()} {kind}, through {RESTARTS} restarts: {json.dumps(fates)}")
-        problems += [f"{fates[fate]} {kind} were {fate}" for fate in ("unanswered", "cut") if fates[fate]]
+        click.echo(
+            f"{fates.total()} {kind}, through {RESTARTS} restarts and {kills} kills: {json.dumps(fates)}"
+        )
+        allowed = {"unanswered": 0, "cut": kills * CLIENTS}
+        problems += [f"{fates[fate]} {kind} were {fate}" for fate in allowed if fates[fate] > allowed[fate]]
         if fates["500"] or fates["200"] <= fates.total() / 2:
             problems.append(f"the gate failed {kind} by itself, or served no more than half")
     return problems
@@ -207,19 +225,19 @@ def growth(samples: list[Sample]) -> list[str]:
 
 @click.command(help=__doc__)
 @click.option("--minutes", type=click.FloatRange(0.5, 24 * 60), default=10.0, show_default=True)
-def main(minutes: float) -> None:
+@click.option("--workers", "worker_count", type=click.IntRange(1, 8), default=2, show_default=True)
+def main(minutes: float, worker_count: int) -> None:
     logging.basicConfig(level=logging.ERROR)
     keep_returning_memory()
-    # At full size these caches fill for longer than a slow machine runs, which would pass for a leak.
+    # At full size this table fills for longer than a slow machine runs, which would pass for a leak.
     sessions._MAX_SESSIONS = 1024
-    resume._memo = resume._Memo(1 << 18)
     ours, theirs = multiprocessing.Pipe()
     child = multiprocessing.get_context("spawn").Process(target=run_child, args=(theirs, minutes * 60))
     child.start()
     theirs.close()
     try:
         with asyncio.Runner(loop_factory=fastest_loop) as runner:
-            problems = runner.run(soak(ours, minutes * 60))
+            problems = runner.run(soak(ours, minutes * 60, worker_count))
     finally:
         child.kill()
         child.join()

@@ -10,14 +10,15 @@ from pathlib import Path
 import click
 import uvloop
 
-from bench.proxy import agents, alone, crowds, decisions, peers, queued
+from bench.proxy import agents, alone, crowds, decisions, peers, queued, workers
 from bench.proxy.figures import print_table
 from bench.proxy.servers import BenchError, Rig
-from kvgate.server.listener import raise_descriptor_limit
+from kvgate.worker.listener import raise_descriptor_limit
 
 _PARTS = {
     "peers": peers.measure,
     "agents": agents.measure,
+    "workers": workers.measure,
     "pricing": alone.pricing,
     "body": alone.huge_body,
     "decisions": decisions.measure,

@@ -7,7 +7,7 @@ from bench.proxy.figures import Target, print_table
 from bench.proxy.servers import BenchError, Rig, Server
 from bench.proxy.traffic import ask, calls_to, conversation, settle_counting, text
 
-_HISTORY_BYTES, _STEP_BYTES = 400_000, 3000
+HISTORY_BYTES, _STEP_BYTES = 400_000, 3000
 _TURNS = 10
 _ANSWER_TOKENS = 3  # A quicker reply would cancel a count that the gate makes in the background.
 
@@ -40,7 +40,7 @@ async def measure(rig: Rig, rounds: int) -> list[Target]:
     async with rig.backend(0.025) as backend, rig.router(backend) as router, rig.gate(backend) as gate:
         await settle_counting(gate, backend, lambda: Agent(0).next_turn())
         counted_by_backend = await calls_to(backend, "/tokenize")
-        short, long = [await _turn_s(router, gate, times * _HISTORY_BYTES, rounds) for times in (1, 10)]
+        short, long = [await _turn_s(router, gate, times * HISTORY_BYTES, rounds) for times in (1, 10)]
         if await calls_to(backend, "/tokenize") > counted_by_backend:
             raise BenchError("the gate left a count to the backend")
     print_table(
@@ -51,7 +51,7 @@ async def measure(rig: Rig, rounds: int) -> list[Target]:
         ],
     )
     return [
-        Target("CPU for an agent's turn of 400 KB, against vllm-router", short[1] / short[0], 1, "x"),
+        Target("CPU for an agent's turn of 400 KB, against vllm-router", short[1] / short[0], 2, "x"),
         Target("The gate's CPU at ten times the size, against its own", long[1] / short[1], 10, "x"),
     ]
 

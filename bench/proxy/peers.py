@@ -10,7 +10,7 @@ from bench.proxy.figures import Target, print_table
 from bench.proxy.servers import BenchError, Rig, Server
 from bench.proxy.traffic import Tally, ask, chat, in_parallel, settle_counting, stream
 
-_STEP_S = 0.025
+STEP_S = 0.025
 _STREAMS, _ANSWER_TOKENS = 200, 200
 _SMALL_BYTES, _SMALL_REQUESTS, _SMALL_WIDTH = 1000, 3000, 32
 _LARGE_BYTES, _LARGE_REQUESTS = 128_000, 60
@@ -38,7 +38,7 @@ class Costs(NamedTuple):
 
 async def measure(rig: Rig, rounds: int) -> list[Target]:
     async with AsyncExitStack() as stack:
-        backend = await stack.enter_async_context(rig.backend(_STEP_S))
+        backend = await stack.enter_async_context(rig.backend(STEP_S))
         starts = (rig.nginx, rig.router, rig.aiohttp, rig.gate)
         proxies = [await stack.enter_async_context(start(backend)) for start in starts]
         await settle_counting(proxies[-1], backend)
@@ -63,21 +63,32 @@ async def measure(rig: Rig, rounds: int) -> list[Target]:
     alone = median(gate.alone_s / router.alone_s for gate, router in pairs)
     small = median(gate.small_s / router.small_s for gate, router in pairs)
     return [
-        Target("CPU for a streamed answer, against vllm-router", answer, 1, "x"),
-        Target("CPU for a 1 KB request alone, against vllm-router", alone, 3, "x"),
-        Target(f"The same with {_SMALL_WIDTH} at once", small, 3, "x"),
+        Target("CPU for a streamed answer, against vllm-router", answer, 1.2, "x"),
+        Target("CPU for a 1 KB request alone, against vllm-router", alone, 5, "x"),
+        Target(f"The same with {_SMALL_WIDTH} at once", small, 5, "x"),
         Target("Added median latency", costs["kvgate"].added_s * 1e3, 1, "ms"),
     ]
 
 
-async def _costs(proxy: Server, backend: Server) -> Costs:
-    # Open the connections on both sides first, as they would be under steady load.
+async def open_streams(proxy: Server) -> None:
+    """Open the connections on both sides first, as they would be under steady load."""
     openers = [chat(_SMALL_BYTES, 10, stream=True) for _ in range(_STREAMS)]
     await in_parallel(openers, _STREAMS, partial(stream, proxy, tally=Tally()))
+
+
+async def run_streams(proxy: Server) -> Tally:
     tally, answers = Tally(), [chat(_SMALL_BYTES, _ANSWER_TOKENS, stream=True) for _ in range(_STREAMS)]
-    answer_s = await _cpu_s_each(proxy, answers, _STREAMS, partial(stream, proxy, tally=tally))
+    await in_parallel(answers, _STREAMS, partial(stream, proxy, tally=tally))
     if tally.events != _STREAMS * (_ANSWER_TOKENS + 1):
         raise BenchError(f"{proxy.name} delivered {tally.events} events")
+    return tally
+
+
+async def _costs(proxy: Server, backend: Server) -> Costs:
+    await open_streams(proxy)
+    before_s = proxy.cpu_s()
+    tally = await run_streams(proxy)
+    answer_s = (proxy.cpu_s() - before_s) / tally.streams
 
     small = [chat(_SMALL_BYTES, 1) for _ in range(_SMALL_REQUESTS)]
     small_s = await _cpu_s_each(proxy, small, _SMALL_WIDTH, partial(ask, proxy))

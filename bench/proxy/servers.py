@@ -51,8 +51,12 @@ class Server:
     start_s: float
 
     def cpu_s(self) -> float:
+        return sum(self.cpu_s_by_process().values())
+
+    def cpu_s_by_process(self) -> dict[int, float]:
+        """The main process is first."""
         # Linux's clock id for another process. The counters in /proc move only every 10 ms.
-        return sum(time.clock_gettime(~process.pid << 3 | 2) for process in self._family())
+        return {process.pid: time.clock_gettime(~process.pid << 3 | 2) for process in self._family()}
 
     def resident_bytes(self) -> int:
         return sum(process.memory_info().rss for process in self._family())

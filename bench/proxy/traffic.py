@@ -55,6 +55,7 @@ async def ask(server: Server, body: bytes) -> float:
 
 @dataclass
 class Tally:
+    streams: int = 0
     events: int = 0
     reads: int = 0
 
@@ -68,6 +69,7 @@ async def stream(server: Server, body: bytes, tally: Tally) -> None:
     with await post(server, body) as reply:
         reply.set_sink(tally.note)
         await reply.wait_until_paused()
+    tally.streams += 1
 
 
 async def in_parallel(
@@ -88,13 +90,13 @@ async def calls_to(backend: Server, path: str) -> int:
 
 
 async def settle_counting(
-    gate: Server, backend: Server, body: Callable[[], bytes] = lambda: chat(1000, 1)
+    gate: Server, backend: Server, body: Callable[[], bytes] = lambda: chat(1000, 1), width: int = 1
 ) -> None:
     """Wait until the gate has loaded its tokenizer and trusts it, as it would in service."""
     calls = None
     for _ in range(300):
         for _ in range(5):
-            await ask(gate, body())
+            await asyncio.gather(*(ask(gate, body()) for _ in range(width)))
             await asyncio.sleep(0.03)  # The count goes on behind the reply.
         before, calls = calls, await calls_to(backend, "/tokenize")
         if calls and calls == before:

@@ -7,7 +7,7 @@ from collections import defaultdict
 import aiohttp
 import pytest
 
-from kvgate.server.context import RequestContext
+from kvgate.worker.context import RequestContext
 from kvgate_loadtest.engine.api import Api
 from kvgate_loadtest.engine.card import Card
 from tests.agent_tools import script, tools

@@ -87,9 +87,9 @@ def test_a_snapshot_that_was_not_renewed_is_told_from_an_equal_one_that_was():
 async def test_a_count_that_would_leave_out_the_tools_is_not_asked_for(measure, version, status):
     stub = servers.vllm(vllm_page(), version)
     stub.pages["/tokenize"] = {"tokens": [1]}
-    adapter, _ = await measure(stub)
-    assert (await adapter.tokenize(json.dumps(CHAT | {"tools": [{}]}).encode(), None)).status == status
-    assert (await adapter.tokenize(json.dumps(CHAT).encode(), None)).status == 200
+    adapter, info = await measure(stub)
+    assert (await adapter.tokenize(info, json.dumps(CHAT | {"tools": [{}]}).encode(), None)).status == status
+    assert (await adapter.tokenize(info, json.dumps(CHAT).encode(), None)).status == 200
 
 
 @pytest.mark.parametrize(("takes_chats", "calls"), [(False, 2), (True, 6)])
@@ -99,11 +99,11 @@ async def test_only_an_engine_that_counts_no_chat_is_left_alone(measure, takes_c
 
     stub = servers.sglang()
     stub.pages["/tokenize"] = tokenize
-    adapter, _ = await measure(stub)
+    adapter, info = await measure(stub)
     for _ in range(5):
-        assert (await adapter.tokenize(b'{"messages":[]}', None)).status != 200
+        assert (await adapter.tokenize(info, b'{"messages":[]}', None)).status != 200
     assert len(stub.bodies("/tokenize")) == calls
-    assert (await adapter.tokenize(b'{"prompt":"a"}', None)).status == 200
+    assert (await adapter.tokenize(info, b'{"prompt":"a"}', None)).status == 200
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import trustme
 
 from kvgate.backends import dns
 from kvgate.backends.settings import BackendSettings
-from kvgate.server.process import fastest_loop
+from kvgate.server.runtime import fastest_loop
 from kvgate.transport.errors import NotSent
 from kvgate.transport.upstream import Upstream
 from kvgate_loadtest.engine.server import EngineServer

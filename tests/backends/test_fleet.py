@@ -9,7 +9,7 @@ import pytest
 
 from kvgate.backends import monitor
 from kvgate.backends.backend import Fault
-from kvgate.backends.fleet import model_cards
+from kvgate.backends.roster import model_cards
 from kvgate.backends.settings import BackendSettings, EngineOverrides, EngineSettings
 from kvgate.backends.status import State
 from kvgate_loadtest.engine.card import Card
@@ -122,12 +122,12 @@ async def test_data_parallel_ranks_are_pools_that_can_be_pinned(start_engine, en
         EndpointId(pair.url, 1),
         EndpointId(engine.url),
     }
-    backends = watched.fleet.backends
-    assert backends[pair.url].headers(1, Priority.BATCH) == {
+    paired, single = (watched.fleet.backends[each.url] for each in (pair, engine))
+    assert paired.monitor.adapter.headers(paired.facts, 1, Priority.BATCH) == {
         "X-data-parallel-rank": "1",
         "X-Vllm-Priority": "2",
     }
-    assert backends[engine.url].headers(0, Priority.STANDARD) == {"X-Vllm-Priority": "1"}
+    assert single.monitor.adapter.headers(single.facts, 0, Priority.STANDARD) == {"X-Vllm-Priority": "1"}
 
 
 @pytest.mark.parametrize("fault", [{"metrics": "\x00garbage"}, {"metrics_status": 500}])
@@ -347,7 +347,7 @@ async def test_a_reload_with_a_bad_ca_file_changes_nothing(engine, watch):
 async def test_keyed_vllm_serves_without_a_key_of_the_gates(start_engine, watch):
     engines = [await start_engine(api_key="right", adapters=[name]) for name in ("sql", "law")]
     watched = await watch(*(engine.url for engine in engines))
-    assert (watched.backend.wants_key, watched.backend.facts.models) == (True, {"simulated"})
+    assert (watched.backend.view().wants_key, watched.backend.facts.models) == (True, {"simulated"})
     assert watched.backend.facts.pools[0].max_model_len == 32_768
     assert not await watched.backend.accepts("Bearer wrong")
     assert await watched.backend.accepts("Bearer right")

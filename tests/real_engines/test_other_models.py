@@ -85,7 +85,7 @@ async def test_a_speech_model(start_gate, serving):
 async def test_a_vision_model(start_gate, serving):
     with serving("vision") as url:
         gate = await start_gate(url)
-        loader = gate._estimator.prepare(await gate._models.find(None))
+        loader = gate.workers[0]._estimator.prepare(await gate.workers[0]._fleet.find_model(None))
         await asyncio.to_thread(loader.finished.wait)
         content = [image_part(640, 100), {"type": "text", "text": "What colour is it?"}]
         body = {"messages": [{"role": "user", "content": content}], "max_tokens": 4, "temperature": 0}

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from kvgate.backends.adapter import DRY_RUN_MARK
+from kvgate.worker.worker import Worker
 from kvgate_loadtest.engine.card import Card
 from tests.support.gate import eventually
 
@@ -119,8 +120,13 @@ def queued(gate):
     return sum(each.requests for each in report(gate).queue.values())
 
 
+def held_bytes(gate):
+    """Of bodies that are being read. Those of other processes cannot be seen."""
+    return sum(worker.intake.held_bytes for worker in gate.workers if isinstance(worker, Worker))
+
+
 async def until_empty(gate, *engines):
-    await eventually(lambda: not gate.driver.senders and not gate.intake.held_bytes)
+    await eventually(lambda: not gate.driver.senders and not held_bytes(gate))
     assert queued(gate) == 0
     assert all(pool.reserved_tokens == pool.running_requests == 0 for pool in report(gate).pools)
     assert not any(backend.in_flight for backend in gate.fleet.backends.values())

@@ -7,11 +7,23 @@ from tests.support.gate import running_gate
 
 
 @pytest.fixture
-async def start_gate(start_engine, caplog):
+def workers(request):
+    """A test that is marked `also_with_workers` runs with one and with two."""
+    return getattr(request, "param", 1)
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("also_with_workers") and "workers" in metafunc.fixturenames:
+        metafunc.parametrize("workers", [1, 2], indirect=True, ids=["alone", "two workers"])
+
+
+@pytest.fixture
+async def start_gate(start_engine, caplog, workers):
     """`await start_gate(*backends, **settings)`. Its `records` are what it told its telemetry."""
     async with AsyncExitStack() as stack:
 
         async def start(*backends, **settings):
+            settings["server"] = {"workers": workers} | settings.get("server", {})
             gate = await stack.enter_async_context(running_gate(*backends, **settings))
             gate.records, finish = [], gate.telemetry.finish
             gate.telemetry.finish = lambda record: (gate.records.append(record), finish(record))

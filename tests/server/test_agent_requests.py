@@ -98,7 +98,7 @@ async def test_a_disaggregated_request_has_no_dry_run_and_no_prefix(start_full_g
 
 
 async def test_a_remote_prefill_is_refused_before_its_lease_ends(start_full_gate, monkeypatch):
-    monkeypatch.setattr("kvgate.server.deadline._REMOTE_PREFILL_WAIT_S", 0.05)
+    monkeypatch.setattr("kvgate.worker.deadline._REMOTE_PREFILL_WAIT_S", 0.05)
     gate, engine, _ = await start_full_gate()
     answer = await send(gate, body=hog(kv_transfer_params=REMOTE_PREFILL))
     assert (answer.status, answer.code, queued(gate), len(generations(engine))) == (

@@ -94,7 +94,7 @@ async def test_uploads_wait_for_room_and_all_finish(start_gate, engine):
 
 async def test_few_big_bodies_are_parsed_at_once_and_no_small_one_waits(start_gate, engine, monkeypatch):
     gate = await start_gate(engine, server={"max_body_bytes": 1 << 20, "max_reading_bytes": 2 << 20})
-    read, parsed, may_end = gate._estimator.read, [], asyncio.Event()
+    read, parsed, may_end = gate.workers[0]._estimator.read, [], asyncio.Event()
 
     async def read_slowly(route, body):
         if len(body) > 1000:
@@ -102,15 +102,15 @@ async def test_few_big_bodies_are_parsed_at_once_and_no_small_one_waits(start_ga
             await may_end.wait()
         return await read(route, body)
 
-    monkeypatch.setattr(gate._estimator, "read", read_slowly)
+    monkeypatch.setattr(gate.workers[0]._estimator, "read", read_slowly)
     leaver, *others = (begin(gate, body=GOOD.ljust(400_000)) for _ in range(5))
-    await eventually(lambda: len(parsed) > 1 and gate.intake.held_bytes > 5 * 330_000)
+    await eventually(lambda: len(parsed) > 1 and gate.workers[0].intake.held_bytes > 5 * 330_000)
     assert ((await send(gate)).status, len(parsed)) == (200, 2)
     leaver.cancel()
     may_end.set()
     assert [(await upload).status for upload in others] == [200] * 4
     await until_empty(gate)
-    assert gate.intake.parsed_bytes == 0
+    assert gate.workers[0].intake.parsed_bytes == 0
 
 
 async def test_stalled_uploads_are_bounded_and_hold_up_no_small_request(start_gate, engine):
@@ -118,10 +118,10 @@ async def test_stalled_uploads_are_bounded_and_hold_up_no_small_request(start_ga
     gate = await start_gate(engine, server={"max_body_bytes": room, "max_reading_bytes": room})
     nearly_all = head(room) + b" " * (room - 1)
     async with raw(gate, nearly_all), raw(gate, nearly_all), raw(gate, nearly_all), raw(gate, nearly_all):
-        await eventually(lambda: gate.intake.held_bytes > room)
+        await eventually(lambda: gate.workers[0].intake.held_bytes > room)
         for _ in range(3):
             assert (await send(gate)).status == 200
-        assert gate.intake.held_bytes < 3 * room
+        assert gate.workers[0].intake.held_bytes < 3 * room
     await until_empty(gate)
 
 

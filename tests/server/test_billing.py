@@ -133,15 +133,15 @@ async def test_the_log_sums_to_what_ran_and_still_replays_what_did_not(start_gat
 
 
 async def test_a_failed_poll_does_not_end_a_background_response(start_gate, start_engine, monkeypatch):
-    monkeypatch.setattr("kvgate.server.stored._POLL_EVERY_S", 0.01)
+    monkeypatch.setattr("kvgate.worker.stored._POLL_EVERY_S", 0.01)
     engine = await start_engine(store=True)
     gate = await start_gate(engine)
-    fetch, failures = gate._connections.fetch, [(503, b"{}"), (200, b"<html>")]
+    fetch, failures = gate.workers[0]._connections.fetch, [(503, b"{}"), (200, b"<html>")]
 
     async def failing_fetch(*args):
         return failures.pop() if failures else await fetch(*args)
 
-    gate._connections.fetch = failing_fetch
+    gate.workers[0]._connections.fetch = failing_fetch
     body = {"input": "Hello", "max_output_tokens": 50, "background": True}
     queued = await send(gate, "/v1/responses", body)
     await eventually(lambda: gate.records)

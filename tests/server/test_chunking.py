@@ -40,6 +40,7 @@ async def slicing(monkeypatch, start_engine, start_gate):
     return await start_gate(engine, backend_api_key="k"), engine
 
 
+@pytest.mark.also_with_workers
 async def test_chunks_go_to_the_same_pool_with_the_clients_key(slicing, start_engine):
     gate, engine = slicing
     answer = await send(gate, CHAT, LONG, headers=HEADERS)
@@ -96,6 +97,7 @@ async def test_a_failed_chunk_does_not_fail_the_request(slicing, monkeypatch):
     await until_empty(gate, engine)
 
 
+@pytest.mark.also_with_workers
 async def test_a_hang_up_during_a_chunk_stops_it(slicing):
     gate, engine = slicing
     engine.pause()
@@ -147,6 +149,7 @@ async def test_a_part_is_charged_only_its_own_bytes(splitting):
     assert sorted(charged) == sorted(len(seen.body) for seen in generations(engine)[:2])
 
 
+@pytest.mark.also_with_workers
 async def test_a_split_stream_is_one_stream(splitting):
     gate, engine = splitting
     body = completion(6, PROMPTS, stream=True, stream_options={"include_usage": True})

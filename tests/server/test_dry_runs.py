@@ -85,7 +85,7 @@ async def test_an_engine_whose_errors_say_nothing_still_answers_and_is_left_alon
 
 
 async def test_a_misjudged_request_that_runs_long_lets_no_other_past(full_sglang, monkeypatch):
-    monkeypatch.setattr("kvgate.server.dry_run.DRY_RUN_TIMEOUT_S", 0.5)
+    monkeypatch.setattr("kvgate.worker.dry_run.DRY_RUN_TIMEOUT_S", 0.5)
     gate, stub = full_sglang
     generate = stub.pages["/v1/completions"]
 
@@ -94,7 +94,7 @@ async def test_a_misjudged_request_that_runs_long_lets_no_other_past(full_sglang
 
     stub.pages["/v1/completions"] = opaque
     requests = [begin(gate, body=completion(30_000))]
-    await eventually(lambda: stub.running == 2 and gate._forwarder.waiting_room.dry_runs._resting)
+    await eventually(lambda: stub.running == 2 and gate.workers[0]._forwarder.waiting_room.dry_runs._resting)
     requests.append(begin(gate, body=completion(30_000)))
     await eventually(lambda: queued(gate))
     stub.may_finish.set()
@@ -110,7 +110,7 @@ async def test_what_could_crash_an_engine_has_none(start_full_gate):
 
 
 async def test_an_engine_that_runs_the_copy_is_hung_up_on(full_sglang, monkeypatch):
-    monkeypatch.setattr("kvgate.server.dry_run.DRY_RUN_TIMEOUT_S", 0.05)
+    monkeypatch.setattr("kvgate.worker.dry_run.DRY_RUN_TIMEOUT_S", 0.05)
     gate, stub = full_sglang
     request = begin(gate, body=completion(30_000))
     await eventually(lambda: stub.bodies("/v1/completions") and stub.running == 1 and queued(gate))

@@ -59,7 +59,7 @@ async def test_a_burst_at_an_engine_with_a_queue_limit_is_all_served(
 async def test_a_stream_that_meets_the_limit_after_its_200_is_sent_again(
     start_engine, start_gate, monkeypatch, faults, path, body
 ):
-    monkeypatch.setattr("kvgate.server.vacancies._FIRST_PAUSE_S", 0.01)
+    monkeypatch.setattr("kvgate.coordinator.vacancies._FIRST_PAUSE_S", 0.01)
     gate = await start_gate(await start_engine(SMALL_CARD, speed=2000))
     tokens, errors = Job.tokens, [BUSY]
 
@@ -74,6 +74,7 @@ async def test_a_stream_that_meets_the_limit_after_its_200_is_sent_again(
     assert (b"error" in answer.body, errors, faults, gate.records[0].ending) == (False, [], [], "completed")
 
 
+@pytest.mark.also_with_workers
 async def test_an_engine_that_stays_full_gets_its_client_a_429(start_gate, engine, monkeypatch, faults):
     gate = await start_gate(engine, queue={"max_wait_s": 0.2})
     limit_queue(monkeypatch, lambda: True)
@@ -86,7 +87,7 @@ async def test_an_engine_that_stays_full_gets_its_client_a_429(start_gate, engin
 async def test_a_client_that_leaves_meanwhile_was_not_served(gate, engine, monkeypatch):
     limit_queue(monkeypatch, lambda: True)
     waiting = begin(gate)
-    await eventually(lambda: gate._forwarder.exchanges.vacancies._waiting)
+    await eventually(lambda: gate._coordinator.vacancies._waiting)
     waiting.cancel()
     await until_empty(gate, engine)
     assert (gate.records[0].status, gate.records[0].was_served) == (None, False)

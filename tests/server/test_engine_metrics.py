@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from kvgate.backends.exposition import Exposition
-from kvgate.server.engine_metrics import corrected
+from kvgate.coordinator.engine_metrics import corrected
 from kvgate_policies import tuning
 from tests.server.client import CHAT, begin, get, hog, queued, send
 from tests.support.gate import eventually, gate_config

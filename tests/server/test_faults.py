@@ -8,7 +8,7 @@ import pytest
 
 from kvgate.backends import pulse
 from kvgate.backends.control import Control
-from kvgate.server import counting
+from kvgate.worker import counting
 from kvgate_loadtest.engine.card import Card
 from tests.server.client import (
     CHAT,
@@ -62,6 +62,7 @@ async def test_a_backend_never_reached_hides_no_404_and_is_found_once_it_starts(
     assert (await send(gate, body=completion(model="late"))).status == 200
 
 
+@pytest.mark.also_with_workers
 async def test_a_request_that_cannot_connect_moves_elsewhere(start_engine, start_gate):
     dead, alive = await start_engine(), await start_engine()
     gate = await start_gate(dead, alive)
@@ -72,6 +73,7 @@ async def test_a_request_that_cannot_connect_moves_elsewhere(start_engine, start
     await until_empty(gate)
 
 
+@pytest.mark.also_with_workers
 async def test_requests_wait_for_a_backend_that_restarts_with_another_pool(gate, engine):
     await engine.stop()
     request = begin(gate)
@@ -128,6 +130,7 @@ async def test_an_engines_own_error_event_is_passed_on_and_counted_as_a_failure(
     await eventually(lambda: not gate.fleet.ready)
 
 
+@pytest.mark.also_with_workers
 async def test_a_backend_that_hangs_with_health_200(start_gate, engine):
     gate = await start_gate(engine, engine={"hang_s": 0.1})
     engine.pause()
@@ -193,8 +196,8 @@ async def test_a_client_that_stops_reading_loses_its_blocks(start_engine, start_
     gate = await start_gate(engine, timeouts={"slow_client_s": 0.1})
     async with raw(gate) as (_, writer):
         writer.transport.pause_reading()
-        await eventually(lambda: gate.listener.connections)
-        for end in (writer.transport, *(each.transport for each in gate.listener.connections)):
+        await eventually(lambda: gate.workers[0].listener.connections)
+        for end in (writer.transport, *(each.transport for each in gate.workers[0].listener.connections)):
             for option in (socket.SO_RCVBUF, socket.SO_SNDBUF):
                 end.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, option, 4096)
         writer.write(wire(completion(30_000, stream=True, n=8, temperature=1)))
@@ -239,6 +242,7 @@ async def test_traffic_that_the_gate_did_not_send_counts_as_taken(start_engine, 
     assert (await request).status == 200
 
 
+@pytest.mark.also_with_workers
 async def test_a_killer_that_is_retried_does_not_kill_again(start_engine, start_gate):
     engine = await start_engine(Card(vocab_size=152_064))
     gate = await start_gate(engine)

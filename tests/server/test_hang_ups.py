@@ -24,11 +24,12 @@ from tests.support.gate import eventually
 
 async def test_while_its_body_is_read(gate):
     async with raw(gate, head(1 << 20) + b" " * (1 << 19)):
-        await eventually(lambda: gate.intake.held_bytes)
+        await eventually(lambda: gate.workers[0].intake.held_bytes)
     await until_empty(gate)
     assert [record.ending for record in gate.records] == ["cancelled"]
 
 
+@pytest.mark.also_with_workers
 async def test_while_it_is_counted(gate, engine):
     engine.pause()
     request = begin(gate, body=completion(prompt=" word" * 20_000))
@@ -39,6 +40,7 @@ async def test_while_it_is_counted(gate, engine):
     assert gate.records[0].ending == "cancelled"
 
 
+@pytest.mark.also_with_workers
 async def test_while_it_is_queued(start_full_gate):
     gate, engine, first = await start_full_gate()
     second = begin(gate, body=hog())
@@ -66,6 +68,7 @@ async def test_just_as_it_is_granted(start_full_gate):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("steps", [0, 1, 5], ids=["waiting in the engine", "in prefill", "in decode"])
+@pytest.mark.also_with_workers
 async def test_while_it_runs(gate, engine, stream, steps):
     engine.pause()
     request = begin(gate, body=completion(1000, ids(3000), stream=stream))
@@ -76,6 +79,7 @@ async def test_while_it_runs(gate, engine, stream, steps):
     assert [record.ending for record in gate.records] == ["cancelled"]
 
 
+@pytest.mark.also_with_workers
 async def test_while_its_parts_run(start_engine, start_gate):
     engine = await start_engine(SMALL_CARD)
     gate = await start_gate(engine)
@@ -106,6 +110,7 @@ async def test_closing_only_its_sending_half_is_leaving_too(gate, engine):
     assert [record.ending for record in gate.records] == ["cancelled"]
 
 
+@pytest.mark.also_with_workers
 async def test_at_random_moments(start_engine, start_gate):
     engine = await start_engine(SMALL_CARD, speed=100)
     gate = await start_gate(engine)

@@ -1,6 +1,7 @@
 """A stream is never silent for long, and is the same stream for having been kept alive."""
 
 import asyncio
+import math
 from contextlib import asynccontextmanager
 from time import monotonic
 
@@ -9,7 +10,6 @@ import pytest
 
 from kvgate.protocol.dialect import Dialect
 from kvgate.routes.keep_alives import COMMENT, Sequel
-from kvgate.server import engine_intervals
 from kvgate.transport.errors import EngineFull
 from kvgate.transport.progress import Progress
 from kvgate.transport.reply import Reply
@@ -157,6 +157,7 @@ async def test_a_split_list_is_kept_alive_and_is_one_stream(start_full_gate):
     assert texts(answer) == texts(await send(engine, body=body))
 
 
+@pytest.mark.also_with_workers
 async def test_a_fault_in_the_prompt_is_found_before_the_stream_is_opened(start_full_gate):
     gate, engine, _ = await start_full_gate(timeouts={"keep_alive_s": 0.2})
     valid = begin(gate, body=hog(prompt=ids(9)))
@@ -219,10 +220,9 @@ async def test_an_opened_stream_keeps_its_promise_when_it_is_priced_afresh(start
 async def test_a_queued_stream_gets_the_interval_of_its_engines_comments(
     start_full_gate, streams, monkeypatch
 ):
-    monkeypatch.setattr(engine_intervals, "_MIN_INTERVAL_S", 0.02)
+    monkeypatch.setattr("kvgate.backends.backend._MIN_KEEP_ALIVE_S", 0.02)
     gate, engine, running = await start_full_gate(timeouts={"keep_alive_s": 3600})
     (backend,) = gate.fleet.backends.values()
-    intervals = gate._forwarder.exchanges.engine_intervals
     await eventually(lambda: streams)
     for _ in range(2):
         streams[-1].sink(COMMENT, monotonic())
@@ -231,7 +231,7 @@ async def test_a_queued_stream_gets_the_interval_of_its_engines_comments(
         running.cancel()
         engine.resume()
     backend.health.restarts += 1
-    assert intervals.shortest_s(3600) == 3600
+    assert backend.view().keep_alive_s == math.inf
 
 
 def test_an_engines_comment_is_timed_from_whatever_came_before_it():
@@ -256,7 +256,7 @@ async def test_a_client_that_leaves_an_opened_stream_frees_its_place(start_full_
 
 async def test_a_page_may_read_an_opened_stream_if_it_may_read_the_engines(start_full_gate):
     gate, _, _ = await start_full_gate(timeouts=QUICK)
-    gate._handler._origins._grants["https://app.example"] = {"Access-Control-Allow-Origin": "*"}
+    gate.workers[0]._handler._origins._grants["https://app.example"] = {"Access-Control-Allow-Origin": "*"}
     async with listening(gate, COMPLETIONS, hog(), headers={"Origin": "https://app.example"}) as answer:
         gate.driver.refuse_unsent(even_committed=True)
     assert answer.headers["Access-Control-Allow-Origin"] == "*"
@@ -268,6 +268,7 @@ def test_a_sequel_renames_no_generated_text():
     assert edited == first.replace(b'{"id":"b","created":22', b'{"id":"a","created":11')
 
 
+@pytest.mark.also_with_workers
 async def test_an_opened_stream_outlasts_a_drain(start_full_gate):
     gate, engine, running = await start_full_gate(timeouts=QUICK)
     async with listening(gate, CHAT, STREAMS[CHAT]) as answer:

@@ -2,6 +2,7 @@
 
 import logging
 import ssl
+from types import SimpleNamespace
 
 import aiohttp
 import pytest
@@ -10,7 +11,7 @@ import trustme
 from kvgate.config.errors import ConfigError
 from kvgate.config.server import TenantSettings
 from kvgate.protocol.errors import GateError
-from kvgate.server.keys import Accounts, BackendKeys
+from kvgate.worker.keys import Accounts, BackendKeys
 from kvgate_policies.request import Priority, Tenant
 from tests.server.client import begin, completion, generations, get, head, raw, send
 from tests.support.gate import eventually, gate_config
@@ -65,13 +66,14 @@ async def test_a_key_for_one_model_is_no_key_for_another(start_engine, start_gat
     assert (await send(gate, body=completion(model="paid"), headers=bearer("k"))).status == 200
 
 
+@pytest.mark.also_with_workers
 async def test_a_borrowed_key_reaches_replicas_and_no_other_backend(start_engine, start_gate):
     first, replica = [await start_engine(model="one", api_key="k1") for _ in range(2)]
     other = await start_engine(model="other", api_key="k2")
     gate = await start_gate(first, replica, other)
     assert (await send(gate, body=completion(model="one"), headers=bearer("k1"))).status == 200
     await gate.fleet.refresh_models()
-    assert [backend.awaits_key for backend in gate.fleet.configured] == [False, False, True]
+    assert [backend.view().awaits_key for backend in gate.fleet.configured] == [False, False, True]
     assert not key_checks(other, "k1")
     assert (await send(gate, body=completion(model="other"), headers=bearer("k2"))).status == 200
 
@@ -178,7 +180,7 @@ def test_tenants_without_keys_give_weights_to_the_header():
 
 async def test_a_flood_of_wrong_keys_does_not_push_out_a_right_one():
     class Backend:
-        name, up, wants_key, asked = "backend", True, True, 0
+        name, up, view, asked = "backend", True, SimpleNamespace(wants_key=True), 0
 
         async def accepts(self, authorization):
             self.asked += authorization == "right"

@@ -16,10 +16,8 @@ import pytest
 
 from kvgate.config.errors import ConfigError
 from kvgate.server.gate import Gate
-from kvgate.server.keys import Accounts
-from kvgate.server.submission import Submission
-from kvgate.telemetry.hub import Telemetry
 from kvgate.telemetry.record import RequestRecord
+from kvgate.worker.keys import Accounts
 from kvgate_policies.cache import sessions
 from kvgate_policies.cost import Cost, Prompt
 from kvgate_policies.request import Outcome, Request, Usage
@@ -62,6 +60,7 @@ async def test_other_mistakes_at_the_start_are_named(engine, tmp_path):
             Gate(config)
 
 
+@pytest.mark.also_with_workers
 async def test_draining_turns_waiters_away_and_lets_streams_finish(start_full_gate):
     gate, engine, running = await start_full_gate()
     waiter = begin(gate, body=hog())
@@ -77,6 +76,7 @@ async def test_draining_turns_waiters_away_and_lets_streams_finish(start_full_ga
     await draining
 
 
+@pytest.mark.also_with_workers
 async def test_past_the_deadline_a_stream_ends_with_an_error_event(start_full_gate):
     gate, engine, running = await start_full_gate(server={"shutdown_timeout_s": 0.05})
     await eventually(lambda: any(request.events for request in gate.driver.senders))
@@ -86,19 +86,22 @@ async def test_past_the_deadline_a_stream_ends_with_an_error_event(start_full_ga
     await until_empty(gate, engine)
 
 
+@pytest.mark.also_with_workers
 async def test_a_reload_applies_to_those_who_wait(start_full_gate, start_engine):
     gate, engine, running = await start_full_gate()
     waiter = begin(gate, body=hog(ignore_eos=False))
     await eventually(lambda: queued(gate) == 1)
     replacement = await start_engine(SMALL_CARD, speed=5000)
 
-    assert await gate.reload(gate_config(replacement, policy="strict", server={"port": 1})) == ["server.port"]
+    server = {"port": 1, "workers": gate.config.server.workers}
+    assert await gate.reload(gate_config(replacement, policy="strict", server=server)) == ["server.port"]
     assert (await waiter).status == 200
     assert len(generations(replacement)) == 1
     engine.resume()
     assert (await running).events[-2]["choices"][0]["finish_reason"] == "length"
 
 
+@pytest.mark.also_with_workers
 async def test_a_reload_that_fails_changes_nothing(gate, engine, tmp_path):
     before = gate.config
     for backend, settings in [
@@ -223,19 +226,19 @@ def small_session_table(monkeypatch):
 )
 async def test_distinct_tenants_and_prefixes_leave_no_trace(small_session_table, gate, count):
     """The handler's steps without its sockets, which would take minutes. The soak does it with them."""
-    accounts = Accounts({}, {})
+    accounts, desk = Accounts({}, {}), gate.workers[0]._desk
 
     async def serve(numbers):
         for number in numbers:
             tenant = accounts.identify({"x-tenant": f"tenant-{number}"}).tenant
             cost = Cost([Prompt(70, [number])], max_tokens=1)
             request = Request("simulated", "chat", cost, time.monotonic(), streamed=False, tenant=tenant)
-            with Submission(gate.driver, request, b"", on_end=lambda request: None) as submission:
-                start = await submission.next_decision()
-                submission.outcome, submission.usage = Outcome.COMPLETED, Usage(70, 1)
-            record = RequestRecord("id", "chat", "simulated", tenant.name, cost=cost, pool=start.endpoint)
-            record.status, record.outcome, record.usage = 200, submission.outcome, submission.usage
-            Telemetry.finish(gate.telemetry, record)
+            desk.submit(number, number, request, number, False)
+            desk.finish(number, Outcome.COMPLETED, Usage(70, 1), True)
+            record = RequestRecord("id", "chat", "simulated", tenant.name, cost=cost, pool=request.pool)
+            record.status, record.outcome, record.usage = 200, Outcome.COMPLETED, Usage(70, 1)
+            desk.close(number, record)
+            gate.records.clear()
         gc.collect()
         return sys.getallocatedblocks(), sum(
             len(family.samples) for family in gate.telemetry.registry.collect()
@@ -247,6 +250,7 @@ async def test_distinct_tenants_and_prefixes_leave_no_trace(small_session_table,
     assert series_later == series
 
 
+@pytest.mark.also_with_workers
 async def test_an_unstreamed_answer_that_a_shutdown_cuts_is_no_refusal(gate, engine):
     engine.pause()
     running = begin(gate)

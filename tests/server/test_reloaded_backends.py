@@ -3,6 +3,7 @@
 import asyncio
 import ssl
 
+import pytest
 import trustme
 
 from tests.backends import servers
@@ -31,6 +32,7 @@ async def test_pass_through_requests_are_spread_and_keep_a_backend_from_draining
         await eventually(lambda: leaving.url not in gate.fleet.backends)
 
 
+@pytest.mark.also_with_workers
 async def test_a_ca_file_that_was_replaced_in_place_reaches_requests(start_engine, start_gate, tmp_path):
     engine_tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
 

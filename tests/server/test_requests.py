@@ -32,6 +32,7 @@ TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.also_with_workers
 async def test_the_engine_gets_the_bytes_and_the_client_gets_the_answer(gate, engine, stream):
     body = json.dumps(chat(stream=stream, unknown_field=[1]), indent=3).encode()
     headers = {"x-request-id": "abc", "traceparent": TRACE, "x-other": "kept"}
@@ -51,6 +52,7 @@ async def test_the_engine_gets_the_bytes_and_the_client_gets_the_answer(gate, en
     assert [(record.ending, record.traceparent) for record in gate.records] == [("completed", TRACE)]
 
 
+@pytest.mark.also_with_workers
 async def test_headers_give_the_cost_the_wait_and_its_reason(start_full_gate):
     gate, engine, first = await start_full_gate()
     second = begin(gate, body=completion(2, ids(1500), n=2, temperature=1))
@@ -72,6 +74,7 @@ async def test_headers_are_the_same_whether_or_not_the_prompt_was_cached(gate):
     assert explained(cold) == explained(cached) != {}
 
 
+@pytest.mark.also_with_workers
 async def test_a_bound_starts_the_request_and_the_exact_count_follows(gate, engine):
     engine.pause()
     request = begin(gate, body=completion(prompt=" word" * 20))
@@ -120,6 +123,7 @@ async def test_data_parallel_engines_are_separate_pools(start_engine, start_gate
     await until_empty(gate)
 
 
+@pytest.mark.also_with_workers
 async def test_models_are_routed_by_name_and_listed_together(start_engine, start_gate):
     one, other = await start_engine(model="one"), await start_engine(model="other", adapters=["tuned"])
     gate = await start_gate(one, other)
@@ -145,6 +149,7 @@ async def test_a_stored_response_goes_back_to_its_backend_even_through_another_g
     assert (await get(gate, "/v1/responses/resp_none")).status == 404
 
 
+@pytest.mark.also_with_workers
 async def test_a_background_response_keeps_its_blocks_until_the_engine_is_done(start_engine, start_gate):
     engine = await start_engine(store=True)
     gate = await start_gate(engine)
@@ -156,6 +161,7 @@ async def test_a_background_response_keeps_its_blocks_until_the_engine_is_done(s
     await until_empty(gate, engine)
 
 
+@pytest.mark.also_with_workers
 async def test_the_clients_timeout_bounds_its_wait(start_full_gate):
     gate, _, _ = await start_full_gate()
     answer = await send(gate, body=hog(), headers={"x-stainless-read-timeout": "0.05"})
@@ -163,12 +169,14 @@ async def test_the_clients_timeout_bounds_its_wait(start_full_gate):
     assert 1 <= int(answer.headers["Retry-After"]) <= 60
 
 
+@pytest.mark.also_with_workers
 async def test_the_queue_is_bounded_in_bytes(start_full_gate):
     gate, _, _ = await start_full_gate(queue={"max_bytes": 1000})
     answer = await send(gate, body=hog(padding="x" * 1000))
     assert (answer.status, answer.code) == (429, "queue_full")
 
 
+@pytest.mark.also_with_workers
 async def test_observe_admits_everything_and_says_what_it_would_have_done(start_engine, start_gate):
     engine = await start_engine(SMALL_CARD)
     gate = await start_gate(engine, policy="observe", engine={"max_prompt_tokens": 100})

@@ -34,6 +34,7 @@ async def test_a_closed_route_names_the_key_that_opens_it(start_gate, stub):
     assert (await get(gate, "/v1/mine", **keyed())).code == "route_closed"
 
 
+@pytest.mark.also_with_workers
 async def test_an_opened_route_is_keyed_bounded_and_logged(start_gate, stub):
     gate = await start_gate(stub, routes=MINE | {"max_in_flight": 2}, server={"max_body_bytes": 4096})
     assert (await send(gate, "/v1/mine", **keyed("wrong"))).status == 401
@@ -87,10 +88,11 @@ async def vllm():
         yield stub
 
 
+@pytest.mark.also_with_workers
 async def test_an_adapter_that_loads_on_demand_is_served(start_gate, vllm):
     async def resolve(stub, body):
-        if body["model"] != "tuned":
-            return 404
+        if body.get("model") != "tuned":
+            return 404 if "model" in body else {"tokens": [1]}
         stub.pages["/v1/models"]["data"][1:] = [{"id": "tuned", "parent": servers.MODEL}]
         return {"tokens": [1]}
 

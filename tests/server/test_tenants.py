@@ -26,6 +26,7 @@ async def line(gate, number):
     return json.loads(LineFormat().line(replace(gate.records[number], arrived_at=1_798_380_119.5), None))
 
 
+@pytest.mark.also_with_workers
 async def test_a_rate_is_shared_by_a_tenants_keys_and_outlasts_a_reload(start_gate, engine):
     gate = await start_gate(engine, environ=KEYS, tenants=tenants(requests_per_minute=2))
     assert (await send(gate, headers=FIRST)).headers["x-ratelimit-remaining-requests"] == "1"
@@ -46,6 +47,7 @@ async def test_a_rate_is_shared_by_a_tenants_keys_and_outlasts_a_reload(start_ga
     assert (await send(gate, headers=FIRST)).status == 200
 
 
+@pytest.mark.also_with_workers
 async def test_a_place_is_given_back_when_its_client_hangs_up(start_gate, engine):
     gate = await start_gate(engine, environ=KEYS, tenants=tenants(max_concurrent=1))
     engine.pause()
@@ -58,6 +60,7 @@ async def test_a_place_is_given_back_when_its_client_hangs_up(start_gate, engine
     assert (await send(gate, headers=SECOND)).status == 200
 
 
+@pytest.mark.also_with_workers
 async def test_a_debt_of_tokens_is_told_in_full(start_gate, engine):
     gate = await start_gate(engine, environ=KEYS, tenants=tenants(tokens_per_minute=600))
     assert (await send(gate, body=completion(200, ids(1600)), headers=FIRST)).status == 200
@@ -105,6 +108,7 @@ async def test_the_log_names_a_key_without_holding_it(start_gate, engine):
     assert "second" not in json.dumps(logged)
 
 
+@pytest.mark.also_with_workers
 async def test_a_refusals_line_says_why_and_the_client_is_told_nothing_of_others(start_full_gate):
     gate, _, _ = await start_full_gate(classes={"interactive": {"slo": {"ttft_s": 0.3}}})
     waiting = begin(gate, body=hog(), headers={"x-priority": "batch"})
@@ -143,6 +147,7 @@ async def test_an_outage_gets_a_503_by_the_deadline(start_gate, engine):
     assert (refused.status, refused.code) == (503, "no_backend")
 
 
+@pytest.mark.also_with_workers
 async def test_waiters_get_what_a_new_request_would_when_another_model_comes_up(start_gate, engine):
     gate = await start_gate(engine)
     await engine.stop()

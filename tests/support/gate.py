@@ -27,6 +27,7 @@ async def running_gate(*backends, wait=True, environ=None, **settings):
     async with Gate(gate_config(*backends, **settings), {} if environ is None else environ) as gate:
         if wait:
             await eventually(lambda: gate.fleet.ready and all(map(_was_reached, gate.fleet.status())))
+            await asyncio.gather(*(worker.catch_up() for worker in gate.workers))
         yield gate
     gate.scheduler.check_invariants()
 

@@ -235,7 +235,7 @@ async def test_a_media_guess_falls_slowly_and_rises_at_once(estimator, backend):
 
 
 async def test_stored_history_is_remembered_or_else_guessed(estimator, cost):
-    estimator.learn(await read(estimator, response()), MODEL, Usage(700, 50), "resp_1")
+    estimator.note_history("resp_1", 750)
     assert (await cost(response("a", previous_response_id="resp_1"))).prompt_tokens == 753
     assert (await cost(response("a", previous_response_id="resp_2"))).prompt_tokens == 4099
 

@@ -129,9 +129,8 @@ async def test_a_chunk_fills_the_cache_for_its_request(shape, session, tools_vll
 async def test_stored_history_is_counted_from_the_earlier_usage(session, tools_vllm_url, local_estimators):
     server, estimator = Server(session, tools_vllm_url), local_estimators["tools"]
     path, fields = shapes.response(shapes.PROSE * 20)
-    request, _ = await server.cost(estimator, path, encoded(fields))
     _, reply = await server.post(path, encoded(fields))
-    estimator.learn(request, SMOL, find_counts(reply).usage, find_response_id(reply))
+    estimator.note_history(find_response_id(reply), sum(find_counts(reply).usage))
 
     body = encoded(shapes.response("And?", previous_response_id=find_response_id(reply))[1])
     _, cost = await server.cost(estimator, path, body)

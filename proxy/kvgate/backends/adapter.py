@@ -161,7 +161,7 @@ class Adapter(ABC):
             return cards
         raise BackendError("/v1/models lists no model")
 
-    async def tokenize(self, body: bytes, authorization: str | None) -> ControlReply:
+    async def tokenize(self, info: ServerInfo, body: bytes, authorization: str | None) -> ControlReply:
         """An engine that cannot count chats, or texts, is not asked again until it is next measured."""
         form = _PLAIN_CHAT if b'"messages":' in body else _PLAIN_TEXT
         if self._counts.get(form) is False:

@@ -1,23 +1,27 @@
-"""One backend, as a request's handler sees it."""
+"""One backend: its monitor, the requests that are open on it, and what the workers are told of it."""
 
+import math
 from collections.abc import Callable, Hashable, KeysView
 from enum import Enum, auto
 from functools import partial
 from ssl import SSLContext
 from time import monotonic
+from typing import NamedTuple
 
 import aiohttp
 
-from kvgate.backends.adapter import ServerInfo, accepts_key
-from kvgate.backends.control import BackendError, Control
+from kvgate.backends.adapter import Adapter, ServerInfo, accepts_key
+from kvgate.backends.control import Control
 from kvgate.backends.health import Audience, BackendHealth
 from kvgate.backends.monitor import Monitor
 from kvgate.backends.settings import BackendSettings, EngineSettings
 from kvgate.backends.status import BackendStatus, ScratchStatus, State
 from kvgate_policies.admission.scratch import has_spike
-from kvgate_policies.request import Outcome, Priority, Request
+from kvgate_policies.request import Outcome, Request
 
 _FAULTS_BEFORE_A_TEST = 3
+# A read that was late makes the next silence seem short.
+_MIN_KEEP_ALIVE_S = 1.0
 _NOT_MEASURED = ScratchStatus(None, "the engine has not been measured yet", None, None, ())
 
 
@@ -31,6 +35,28 @@ class Fault(Enum):
     """A 503."""
     ENGINE_ERROR = auto()
     """A 500, or an error event in a stream."""
+    SILENT = auto()
+    """Another backend has answered a call that this one was given first."""
+
+
+class BackendView(NamedTuple):
+    """What a worker needs to know of a backend."""
+
+    entry: BackendSettings
+    """In the config, where it may stand for many."""
+    settings: BackendSettings
+    engine: EngineSettings
+    adapter: type[Adapter] | None
+    state: State
+    facts: ServerInfo | None
+    restarts: int
+    is_silent: bool
+    wants_key: bool | None
+    """None until it has been reached."""
+    awaits_key: bool
+    """It is running, and the gate cannot list its models until a client's key opens it."""
+    keep_alive_s: float
+    """How often it sends keep-alives of its own, as far as has been heard."""
 
 
 class Backend:
@@ -45,38 +71,28 @@ class Backend:
         hung: Callable[["Backend", int | None], None],
     ) -> None:
         self.name = settings.base_url
-        self.settings = settings
+        self.entry = self.settings = settings
         self._control = Control(session, self.name, tls)
         self.health = BackendHealth(self.name, audience)
         self.monitor = Monitor(
             self.health, session, self._control, engine, settings.authorization, hung=partial(hung, self)
         )
-        self.passing_requests = 0
+        self.passing: set[Hashable] = set()
         """Those that are open on it and that the scheduler does not know of."""
         self._untested_faults = 0
+        self._keep_alive_s_by_life: dict[int, float] = {}
 
     @property
     def engine(self) -> EngineSettings:
         return self.monitor.engine
 
     @property
-    def ssl(self) -> SSLContext | None:
-        """None stands for the system's authorities."""
-        return self._control.tls
+    def state(self) -> State:
+        return self.health.state
 
     @property
     def up(self) -> bool:
         return self.health.state is State.UP
-
-    @property
-    def wants_key(self) -> bool | None:
-        """None until it has been reached."""
-        return self.monitor.credentials.wants_key
-
-    @property
-    def awaits_key(self) -> bool:
-        """It is running, and the gate cannot list its models until a client's key opens it."""
-        return self.monitor.credentials.lacks_key and self.health.state in (State.UP, State.NEEDS_KEY)
 
     @property
     def facts(self) -> ServerInfo | None:
@@ -88,25 +104,37 @@ class Backend:
 
     @property
     def open_requests(self) -> int:
-        return len(self.in_flight) + self.passing_requests
+        return len(self.in_flight) + len(self.passing)
 
-    def headers(self, rank: int, priority: Priority) -> dict[str, str]:
-        adapter, info = self.monitor.adapter, self.facts
-        return adapter.headers(info, rank, priority) if adapter and info else {}
+    def view(self) -> BackendView:
+        health, credentials, adapter = self.health, self.monitor.credentials, self.monitor.adapter
+        return BackendView(
+            self.entry,
+            self.settings,
+            self.engine,
+            type(adapter) if adapter else None,
+            health.state,
+            health.facts,
+            health.restarts,
+            health.is_silent,
+            credentials.wants_key,
+            credentials.lacks_key and health.state in (State.UP, State.NEEDS_KEY),
+            self._keep_alive_s_by_life.get(health.restarts, math.inf),
+        )
 
     async def accepts(self, authorization: str | None) -> bool:
         """Ask about a client's key. A good one is kept for this backend's control calls, and no other's."""
         accepted = await accepts_key(self._control, authorization)
-        if accepted and authorization and self.wants_key is not False:
+        if accepted and authorization and self.monitor.credentials.wants_key is not False:
             await self.monitor.borrow(authorization)
         return accepted
 
-    async def tokenize(self, body: bytes, authorization: str | None) -> tuple[int, bytes]:
-        """The status and body of the engine's reply. A `BackendError` means that none came."""
-        if self.monitor.adapter is None:
-            raise BackendError("the backend has not been measured yet")
-        reply = await self.monitor.adapter.tokenize(body, authorization)
-        return reply.status, reply.body
+    def note_keep_alive(self, silence_s: float) -> None:
+        """No engine states their interval. An operator who set one has something in front that needs it."""
+        interval_s = max(silence_s, _MIN_KEEP_ALIVE_S)
+        known_s = self._keep_alive_s_by_life.get(self.health.restarts, math.inf)
+        if not math.isclose(interval_s, known_s, rel_tol=0.1):  # Each change goes to every worker.
+            self._keep_alive_s_by_life = {self.health.restarts: interval_s}
 
     def sent(self, request: Request, fingerprint: Hashable) -> None:
         self.health.flights.add(request, fingerprint, monotonic())
@@ -118,6 +146,10 @@ class Backend:
         self.health.flights.end(request, outcome, monotonic())
 
     def report(self, fault: Fault) -> None:
+        if fault is Fault.SILENT:
+            self.health.note_silence(is_silent=True)
+            self.monitor.raise_alarm()
+            return
         if fault is Fault.REFUSED and self.up:
             self.health.close(State.DOWN, "a request could not connect")
         elif fault is Fault.ENGINE_ERROR:
@@ -125,11 +157,6 @@ class Backend:
         # Not only in a row: answers that began before the trouble may go on ending well.
         self._untested_faults = (self._untested_faults + 1) % _FAULTS_BEFORE_A_TEST
         self.monitor.raise_alarm(must_prove=not self._untested_faults)
-
-    def report_silence(self) -> None:
-        """Another backend has answered a call that this one was given first."""
-        self.health.note_silence(is_silent=True)
-        self.monitor.raise_alarm()
 
     def reconfigure(self, settings: BackendSettings, tls: SSLContext | None, engine: EngineSettings) -> None:
         self._control.tls = tls

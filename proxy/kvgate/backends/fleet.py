@@ -4,20 +4,20 @@ import asyncio
 import logging
 import math
 import ssl
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Self
 
 from kvgate.backends import dns
-from kvgate.backends.adapter import Card
 from kvgate.backends.backend import Backend
 from kvgate.backends.control import new_session, trust
 from kvgate.backends.health import Audience
 from kvgate.backends.monitor import IDLE_INTERVAL_S, REFRESH_WAIT_S
 from kvgate.backends.quarantine import Attempt, Quarantine
+from kvgate.backends.roster import Roster
 from kvgate.backends.settings import BackendSettings, EngineSettings
-from kvgate.backends.status import BackendStatus, State
+from kvgate.backends.status import BackendStatus
 from kvgate_policies.decisions import Refusal
 from kvgate_policies.request import Request
 from kvgate_policies.scheduler import Scheduler
@@ -42,7 +42,7 @@ class _DnsGroup:
         return [self.settings.at(address) for address in self.addresses]
 
 
-class Fleet:
+class Fleet(Roster[Backend]):
     """Use it in `async with`. `changed` follows every event that it gives the scheduler."""
 
     def __init__(
@@ -52,8 +52,7 @@ class Fleet:
         changed: Callable[[], None],
         hung: Callable[[Backend, int | None], None],
     ) -> None:
-        self.backends: dict[str, Backend] = {}
-        """By `EndpointId.backend`. One that was removed stays until its last request has ended."""
+        super().__init__()
         self._quarantine = Quarantine()
         self._audience = Audience(scheduler, self._quarantine, changed)
         self._hung = hung
@@ -75,7 +74,7 @@ class Fleet:
 
     async def configure(self, backends: Sequence[BackendSettings], engine: EngineSettings) -> None:
         """Start or reload, without waiting for any backend. A bad CA file is a `ValueError` and no change."""
-        self._entries, self._engine = {entry: _tls_for(entry) for entry in backends}, engine
+        self._entries, self._engine = {entry: tls_for(entry) for entry in backends}, engine
         old_groups, self._groups = self._groups, {}
         for entry in backends:
             if entry.dns_name is None:
@@ -87,39 +86,11 @@ class Fleet:
         self._reconcile()
         await _cancel([group.follower for group in old_groups.values()])
 
-    @property
-    def ready(self) -> bool:
-        """A backend that waits for a client's key counts, or a load balancer would never send one."""
-        return any(b.health.state in (State.UP, State.NEEDS_KEY) for b in self.backends.values())
-
-    @property
-    def configured(self) -> list[Backend]:
-        return [backend for backend in self.backends.values() if backend.health.state is not State.REMOVED]
-
-    @property
-    def is_uniform(self) -> bool:
-        """Whether all the backends are known to serve the same models, or none is known at all."""
-        return len({backend.facts and backend.facts.models for backend in self.backends.values()}) <= 1
-
-    def serving(self, model: str) -> list[Backend]:
-        """Those last known to serve a model, the ones that are up first."""
-        found = (backend for backend in self.configured if backend.facts and model in backend.facts.models)
-        return sorted(found, key=lambda backend: not backend.up)
-
     def expects(self, model: str) -> bool:
         """Whether a backend serves it, or a name that has none for now was last seen to."""
         return bool(self.serving(model)) or any(
             model in group.last_models and not self._models_of(group) for group in self._groups.values()
         )
-
-    def awaiting_key(self, model: str | None) -> list[Backend]:
-        """Those that wait for a client's key, and that a request for this model might go to."""
-        awaiting = [backend for backend in self.backends.values() if backend.awaits_key]
-        if not (awaiting and model and (serving := self.serving(model))):
-            return awaiting
-        # Without a key a backend shows at most its base model, and the name may be an adapter's.
-        family = frozenset().union(*(backend.facts.models for backend in serving if backend.facts))
-        return [backend for backend in awaiting if backend.facts is None or backend.facts.models & family]
 
     async def refresh_models(self) -> None:
         """Look for adapters loaded a moment ago. Unknown names cannot make it happen often."""
@@ -156,25 +127,27 @@ class Fleet:
 
     def _reconcile(self) -> None:
         """Have one backend for each address. Of the entries that lead to it, the first counts."""
-        wanted: dict[str, tuple[BackendSettings, ssl.SSLContext | None]] = {}
-        for entry, tls in self._entries.items():
+        wanted: dict[str, tuple[BackendSettings, BackendSettings]] = {}
+        for entry in self._entries:
             for settings in self._groups[entry.base_url].members if entry.dns_name else [entry]:
-                wanted.setdefault(settings.base_url, (settings, tls))
+                wanted.setdefault(settings.base_url, (settings, entry))
         for name in self.backends.keys() - wanted.keys() - self._retirements.keys():
             self.backends[name].health.remove()
             self._retirements[name] = asyncio.create_task(self._retire(self.backends[name]))
-        for name, (settings, tls) in wanted.items():
-            its_engine = self._engine.overridden_by(settings.engine)
+        for name, (settings, entry) in wanted.items():
+            its_engine, tls = self._engine.overridden_by(settings.engine), self._entries[entry]
             if retirement := self._retirements.pop(name, None):
                 retirement.cancel()
                 self.backends[name].health.reinstate()
             if name in self.backends:
                 self.backends[name].reconfigure(settings, tls, its_engine)
-                continue
-            backend = self.backends[name] = Backend(
-                settings, tls, its_engine, session=self._session, audience=self._audience, hung=self._hung
-            )
-            self._monitors[name] = asyncio.create_task(backend.monitor.run())
+            else:
+                self.backends[name] = Backend(
+                    settings, tls, its_engine, session=self._session, audience=self._audience, hung=self._hung
+                )
+                self._monitors[name] = asyncio.create_task(self.backends[name].monitor.run())
+            self.backends[name].entry = entry
+        self._audience.changed()
 
     async def _retire(self, backend: Backend) -> None:
         while backend.open_requests or backend.health.is_busy:  # noqa: ASYNC110 - there is no event for it
@@ -185,16 +158,7 @@ class Fleet:
         await _cancel([self._monitors.pop(backend.name)])
 
 
-def model_cards(backends: Iterable[Backend]) -> list[Card]:
-    """The union of their model lists."""
-    cards: dict[str, Card] = {}
-    for backend in sorted(backends, key=lambda backend: not backend.up):
-        for card in backend.facts.cards if backend.facts else ():
-            cards.setdefault(card["id"], card)
-    return list(cards.values())
-
-
-def _tls_for(entry: BackendSettings) -> ssl.SSLContext | None:
+def tls_for(entry: BackendSettings) -> ssl.SSLContext | None:
     tls = trust(entry.ca_file)
     if entry.dns_name and entry.base_url.startswith("https:"):
         return dns.verifying_as(entry.dns_name, tls or ssl.create_default_context())

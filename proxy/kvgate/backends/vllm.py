@@ -55,7 +55,6 @@ class _Limit(Struct):
 
 class VllmAdapter(Adapter):
     kind = EngineKind.VLLM
-    _counts_tools = True
 
     async def discover(self) -> ServerInfo:
         reply = await self.control.get("/metrics")
@@ -79,7 +78,6 @@ class VllmAdapter(Adapter):
         else:
             pool = self._nominal_pool(models, context_tokens)
         version = await self._version()
-        self._counts_tools = not is_older(version, _COUNTS_TOOLS)
         if len(ranks) > 1 and is_older(version, _PINS_RANKS):
             pool = replace(pool, prefix_caching=False)  # the next request may land on any engine's cache
         tiers = host_tokens(page)
@@ -149,10 +147,10 @@ class VllmAdapter(Adapter):
         # The rank is the very last thing that it checks, but older releases ignore it on some routes.
         return DryRun(rank=DRY_RUN_MARK) if is_current_vllm(info.version) else OUT_OF_RANGE_TOP_P
 
-    async def tokenize(self, body: bytes, authorization: str | None) -> ControlReply:
-        if not self._counts_tools and b'"tools":' in body:
+    async def tokenize(self, info: ServerInfo, body: bytes, authorization: str | None) -> ControlReply:
+        if is_older(info.version, _COUNTS_TOOLS) and b'"tools":' in body:
             return CANNOT_COUNT  # it would leave them out without a word
-        return await super().tokenize(body, authorization)
+        return await super().tokenize(info, body, authorization)
 
     def _nominal_pool(self, models: frozenset[str], context: int | None) -> CacheConfig:
         return self.pool(

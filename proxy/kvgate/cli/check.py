@@ -24,8 +24,8 @@ from kvgate.config.schema import Config
 from kvgate.planner.cards import find_card
 from kvgate.planner.question import Question
 from kvgate.server.gate import require_backends
-from kvgate.server.keys import Accounts
-from kvgate.server.listener import tls_context
+from kvgate.worker.keys import Accounts
+from kvgate.worker.listener import tls_context
 
 _LEVEL_STYLES = {Level.OK: "green", Level.SKIPPED: "dim", Level.WARNING: "yellow", Level.FAILED: "bold red"}
 

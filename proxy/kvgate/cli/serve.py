@@ -17,6 +17,7 @@ from kvgate.cli.shared.errors import user_errors
 )
 @click.option("--host", metavar="HOST", help="Where clients connect.  [default: 127.0.0.1]")
 @click.option("--port", type=int, metavar="PORT", help="0 takes any free port.  [default: 8080]")
+@click.option("--workers", type=int, metavar="N", help="Processes that handle requests.  [default: 1]")
 @click.option("--config", "config_file", metavar="FILE", help="A YAML file of settings. SIGHUP reloads it.")
 @click.option("--admin-host", metavar="HOST", help="Where metrics and status are.  [default: 127.0.0.1]")
 @click.option("--admin-port", type=int, metavar="PORT", help="[default: the main port plus one]")
@@ -24,6 +25,7 @@ def serve(
     backends: tuple[str, ...],
     host: str | None,
     port: int | None,
+    workers: int | None,
     config_file: str | None,
     admin_host: str | None,
     admin_port: int | None,
@@ -44,6 +46,7 @@ def serve(
         "backends": ("--backend", backends),
         "server.host": ("--host", host),
         "server.port": ("--port", port),
+        "server.workers": ("--workers", workers),
         "server.admin_host": ("--admin-host", admin_host),
         "server.admin_port": ("--admin-port", admin_port),
     }

@@ -1,5 +1,6 @@
 """The `server` and `tenants` keys of the config."""
 
+import sys
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -19,6 +20,8 @@ class ServerSettings(Struct, frozen=True, forbid_unknown_fields=True):
     admin_host: str = "127.0.0.1"
     admin_port: Port | None = None
     """The main port plus one when None."""
+    workers: Annotated[int, Meta(ge=1, le=256)] = 1
+    """Processes that handle requests. With more than one, the scheduler has a process of its own."""
     tls_cert_file: str | None = None
     """A PEM chain. With it, the main port speaks only TLS."""
     tls_key_file: str | None = None
@@ -41,6 +44,8 @@ class ServerSettings(Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError("`tls_key_file` needs `tls_cert_file`")
         if self.max_reading_bytes < self.max_body_bytes:
             raise ValueError("`max_reading_bytes` must be at least `max_body_bytes`")
+        if self.workers > 1 and sys.platform == "win32":
+            raise ValueError("`workers` must be 1 on Windows")
         if self.port == 65535 and self.admin_port is None:
             raise ValueError("with `port` 65535, `admin_port` must be set")
 

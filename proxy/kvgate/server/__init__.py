@@ -1,1 +1,1 @@
-"""The gate's main port. A request's life is in `handler`, then `forwarding`. `gate` starts and stops it."""
+"""Puts a coordinator and its workers together, as one process or several."""

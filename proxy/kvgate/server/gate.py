@@ -7,44 +7,31 @@ async with Gate(config) as gate:
 
 import asyncio
 import os
-from collections.abc import Mapping
-from contextlib import AsyncExitStack
-from random import Random
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, suppress
 from time import monotonic
 from typing import Self
 
 from aiohttp import web
 from msgspec import structs
 
-from kvgate.backends.backend import Backend
 from kvgate.backends.control import is_loopback
-from kvgate.backends.fleet import Fleet
 from kvgate.config.errors import ConfigError
 from kvgate.config.schema import Config
-from kvgate.limits.tenants import TenantLimits
-from kvgate.protocol.dialect import Dialect
-from kvgate.protocol.errors import GateError
-from kvgate.server.body import Intake
-from kvgate.server.connections import Connections
-from kvgate.server.engine_metrics import engine_metrics
-from kvgate.server.forwarding import Forwarder
-from kvgate.server.handler import Handler
-from kvgate.server.keys import Accounts
-from kvgate.server.listener import Listener, drop_stalled_peers, listen, tls_context, url_of
-from kvgate.server.models import ModelCatalog
-from kvgate.server.refusals import SHUTTING_DOWN, error_response, no_backend, out_of_descriptors
-from kvgate.server.stored import StoredResponses
+from kvgate.coordinator.coordinator import Coordinator, running
+from kvgate.coordinator.desk import Desk
+from kvgate.server.channel import ChannelClosed
+from kvgate.server.pool import WorkerPool
+from kvgate.server.ports import bind, drop_stalled_peers, url_of
 from kvgate.telemetry.admin import admin_app
-from kvgate.telemetry.hub import Telemetry
-from kvgate.telemetry.tracing import BadTracingVariable
-from kvgate.tokenize.estimator import Estimator
-from kvgate_policies.driver import Driver
-from kvgate_policies.scheduler import Scheduler
-from kvgate_policies.settings import Policy
+from kvgate.worker.keys import Accounts
+from kvgate.worker.listener import tls_context
+from kvgate.worker.worker import LAST_WORDS_S, Worker
 
-_FIXED_AT_START = ("host", "port", "admin_host", "admin_port", "idle_timeout_s")
-_LAST_WORDS_S = 1.0
+_FIXED_AT_START = ("host", "port", "admin_host", "admin_port", "idle_timeout_s", "workers")
 _DRAIN_POLL_S = 0.05
+_ANSWER_S = 5 * LAST_WORDS_S
+"""How long a worker is waited for, when it is told to reload or to stop."""
 
 
 class Gate:
@@ -54,63 +41,23 @@ class Gate:
     def __init__(self, config: Config, environ: Mapping[str, str] = os.environ) -> None:
         """Needs a running loop. This, entering and `reload` raise `ConfigError`."""
         require_backends(config)
-        self.config = config
         self._environ = environ
-        accounts = Accounts(config.tenants, environ)
-        self._tls = tls_context(config.server)
-        self._ready = asyncio.Event()
+        self._accounts = Accounts(config.tenants, environ)
+        self._has_tls = tls_context(config.server) is not None
+        self._coordinator = coordinator = Coordinator(config)
+        self.scheduler, self.driver = coordinator.scheduler, coordinator.driver
+        self.fleet, self.telemetry = coordinator.fleet, coordinator.telemetry
+        self._own_workers: list[Worker] = []
+        self._pool: WorkerPool | None = None
         self._cleanup = AsyncExitStack()
-
-        self.scheduler = Scheduler(config.admission, Random())
-        self.driver = Driver(self.scheduler, monotonic, asyncio.get_running_loop().call_later)
-        self.fleet = Fleet(self.scheduler, changed=self._on_fleet_change, hung=self._on_hang)
-        try:
-            self.telemetry = Telemetry(
-                config.admission,
-                config.log,
-                lambda sought: self.scheduler.report(monotonic(), sought),
-                self.fleet,
-            )
-        except OSError as error:
-            raise _bad_log_file(error) from None
-        except BadTracingVariable as error:
-            raise ConfigError("OTEL_* variables", str(error)) from None
-        self.limits = TenantLimits()
-        self.telemetry.limit_store_is_up = self.limits.store_is_up
-        self.intake = Intake(config.server)
-        self._estimator = Estimator(config.pricing)
-        self._models = ModelCatalog(self.fleet, self._estimator)
-        self._connections = Connections(self.fleet, config.timeouts)
-        stored = StoredResponses(self._connections)
-        self._forwarder = Forwarder(self.driver, self.fleet, self._connections, self._estimator, stored)
-        self._handler = Handler(
-            accounts=accounts,
-            intake=self.intake,
-            fleet=self.fleet,
-            models=self._models,
-            estimator=self._estimator,
-            stored=stored,
-            connections=self._connections,
-            forwarder=self._forwarder,
-            limits=self.limits,
-            telemetry=self.telemetry,
-        )
-        self._handler.observing = self._forwarder.waiting_room.observing = config.policy is Policy.OBSERVE
-        self._handler.opened_routes = config.routes.opened()
-        self.listener = Listener(self._answer, self._connections.in_flight, config.server)
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as cleanup:
-            cleanup.callback(self.telemetry.close)
-            cleanup.callback(self._estimator.close)
-            cleanup.push_async_callback(self.limits.close)
-            await self.limits.configure(self.config.limits)
-            await cleanup.enter_async_context(self.fleet)
-            await self._configure_fleet(self.config)
-            cleanup.callback(self._connections.close)
-            cleanup.push_async_callback(self._forwarder.close)
-            cleanup.push_async_callback(_cancel, asyncio.create_task(self.telemetry.run()))
-            await self._open_main_port(cleanup)
+            await cleanup.enter_async_context(self._coordinator)
+            open_main_port = self._serve_here if self.config.server.workers == 1 else self._serve_by_pool
+            server = await open_main_port(cleanup)
+            drop_stalled_peers(server, self.config.timeouts.slow_client_s)
+            self.url = url_of(server, "https" if self._has_tls else "http")
             await self._open_admin_port(cleanup)
             self._cleanup = cleanup.pop_all()
         return self
@@ -119,16 +66,23 @@ class Gate:
         """Ends whatever is still running with an error. To let it finish, `drain` first."""
         await self._cleanup.aclose()
 
+    @property
+    def config(self) -> Config:
+        return self._coordinator.config
+
+    @property
+    def workers(self) -> list[Worker]:
+        return self._pool.workers if self._pool else self._own_workers
+
     async def wait_ready(self) -> None:
-        await self._ready.wait()
+        await self._coordinator.ready.wait()
 
     async def drain(self) -> None:
         """Turn away all that has not started, and give the rest and the log until the deadline to finish."""
-        self._forwarder.draining = self.telemetry.draining = True
-        self.driver.refuse_unsent()
-        self.scheduler.hand_over(monotonic(), self.config.server.shutdown_timeout_s)
-        deadline_s = monotonic() + self.config.server.shutdown_timeout_s
-        await self.listener.wait_until_idle(self.config.server.shutdown_timeout_s)
+        self._coordinator.turn_away()
+        deadline_s = monotonic() + (timeout_s := self.config.server.shutdown_timeout_s)
+        self.scheduler.hand_over(monotonic(), timeout_s)
+        await self._ask_workers(lambda worker: worker.drain(), timeout_s)
         # What the scheduler still has by now are background responses.
         while (self.driver.senders or self.telemetry.is_writing_log) and monotonic() < deadline_s:  # noqa: ASYNC110
             await asyncio.sleep(_DRAIN_POLL_S)
@@ -136,85 +90,53 @@ class Gate:
     async def reload(self, config: Config) -> list[str]:
         """Take a new config, or none of it. Returns the changed keys that need a restart."""
         require_backends(config)
-        old, fixed = self.config, [*_FIXED_AT_START]
+        old, fixed = self.config.server, [*_FIXED_AT_START]
         accounts = Accounts(config.tenants, self._environ)
-        if (tls_context(config.server) is None) != (self._tls is None):
+        if (tls_context(config.server) is not None) != self._has_tls:
             fixed += ["tls_cert_file", "tls_key_file"]
-        kept = {key: was for key in fixed if (was := getattr(old.server, key)) != getattr(config.server, key)}
+        kept = {key: was for key in fixed if (was := getattr(old, key)) != getattr(config.server, key)}
         config = structs.replace(config, server=structs.replace(config.server, **kept))
-        try:
-            self.telemetry.configure(config.admission, config.log)
-            await self._configure_fleet(config)
-        except OSError as error:
-            raise _bad_log_file(error) from None
-        except ConfigError:
-            self.telemetry.configure(old.admission, old.log)
-            raise
-
-        await self.limits.configure(config.limits)
-        self.config = config
-        if self._tls is not None and config.server.tls_cert_file and "tls_cert_file" not in kept:
-            self._tls.load_cert_chain(config.server.tls_cert_file, config.server.tls_key_file, password="")
-        self.fleet.clear_quarantine()
-        self._handler.accounts = accounts
-        self._handler.opened_routes = config.routes.opened()
-        self._handler.observing = self._forwarder.waiting_room.observing = config.policy is Policy.OBSERVE
-        self.intake.settings = config.server
-        self._estimator.configure(config.pricing)
-        self._connections.configure(config.timeouts)
-        self.scheduler.configure(config.admission, monotonic())
-        self.driver.schedule()
+        await self._coordinator.configure(config)
+        if self._pool:
+            self._pool.settings = config, accounts
+        for worker in self.workers:
+            worker.configure(config, accounts)
+        await self._ask_workers(lambda worker: worker.catch_up(), _ANSWER_S)
         return [f"server.{key}" for key in kept]
 
-    async def _answer(self, http: web.BaseRequest) -> web.StreamResponse:
-        if self.config.server.engine_metrics and (http.method, http.path) == ("GET", "/metrics"):
-            return await engine_metrics(http, self.fleet, self.telemetry)
-        refusal = None
-        if self._forwarder.draining:
-            refusal = GateError.from_refusal(SHUTTING_DOWN)
-        elif self.listener.is_full:
-            refusal = out_of_descriptors()
-        is_ping = http.path == "/ping" and http.method in ("GET", "HEAD", "POST")  # SageMaker's /ready
-        if not is_ping and (http.method not in ("GET", "HEAD") or http.path not in ("/health", "/ready")):
-            return await self._handler.handle(http, refusal=refusal)
-        if http.path != "/health" and (refusal or not self.fleet.ready):
-            return error_response(http, refusal or no_backend(), Dialect.OPENAI)
-        return web.Response()
+    async def _serve_here(self, cleanup: AsyncExitStack) -> asyncio.Server:
+        desk, settings = Desk(self._coordinator), self.config.server
+        self._own_workers = [worker := Worker(desk, self.config, self._accounts)]
+        desk.attach(worker)
+        cleanup.push_async_callback(self._stop_workers)
+        server = await bind(worker.listener, settings.host, settings.port, "--port", worker.tls)
+        cleanup.callback(server.close)
+        await server.start_serving()
+        return server
 
-    def _on_fleet_change(self) -> None:
-        self._models.follow_fleet()
-        self._connections.follow_fleet()
-        if self.fleet.ready:
-            self._ready.set()
-            self.driver.refuse_other_models(lambda model: model in self._models)
-        else:
-            self._ready.clear()
-        self.driver.schedule()
+    async def _serve_by_pool(self, cleanup: AsyncExitStack) -> asyncio.Server:
+        server = await bind(asyncio.Protocol, self.config.server.host, self.config.server.port, "--port")
+        cleanup.callback(server.close)
+        self._pool = WorkerPool(self._coordinator, self.config, self._accounts)
+        self.telemetry.registry.register(await cleanup.enter_async_context(self._pool))
+        cleanup.push_async_callback(self._stop_workers)
+        for bound in server.sockets:
+            port = cleanup.enter_context(bound.dup())
+            port.setblocking(False)
+            await cleanup.enter_async_context(running(self._pool.accept(port)))
+        return server
 
-    def _on_hang(self, backend: Backend, rank: int | None) -> None:
-        self._connections.abort("the backend stopped making progress", backend, rank)
+    async def _stop_workers(self) -> None:
+        self._coordinator.turn_away(even_committed=True)
+        await self._ask_workers(lambda worker: worker.stop(), _ANSWER_S)
 
-    async def _configure_fleet(self, config: Config) -> None:
-        try:
-            await self.fleet.configure(config.backends, config.engine)
-        except ValueError as error:
-            raise ConfigError("backends", str(error)) from None
+    async def _ask_workers(self, ask: Callable[[Worker], Awaitable[None]], timeout_s: float) -> None:
+        async def ask_one(worker: Worker) -> None:
+            with suppress(ChannelClosed, TimeoutError):
+                async with asyncio.timeout(timeout_s):
+                    await ask(worker)
 
-    async def _open_main_port(self, cleanup: AsyncExitStack) -> None:
-        settings = self.config.server
-        server = await listen(self.listener, settings.host, settings.port, "--port", self._tls)
-        cleanup.push_async_callback(self._close_main_port, server)
-        drop_stalled_peers(server, self.config.timeouts.slow_client_s)
-        self.url = url_of(server, "https" if self._tls else "http")
-
-    async def _close_main_port(self, server: asyncio.Server) -> None:
-        server.close()
-        self._forwarder.draining = self._forwarder.exchanges.stopped = True
-        self.driver.refuse_unsent(even_committed=True)
-        self._connections.abort("the gate shut down before the answer was complete")
-        await self.listener.wait_until_idle(_LAST_WORDS_S)
-        self.listener.pre_shutdown()
-        await self.listener.shutdown(_LAST_WORDS_S)
+        await asyncio.gather(*map(ask_one, self.workers))
 
     async def _open_admin_port(self, cleanup: AsyncExitStack) -> None:
         settings = self.config.server
@@ -225,25 +147,17 @@ class Gate:
             admin_app(self.telemetry, loopback_only=is_loopback(settings.admin_host)),
             access_log=None,
             keepalive_timeout=settings.idle_timeout_s,
-            shutdown_timeout=_LAST_WORDS_S,
+            shutdown_timeout=LAST_WORDS_S,
         )
         await runner.setup()
         cleanup.push_async_callback(runner.cleanup)
         assert runner.server is not None
-        server = await listen(runner.server, settings.admin_host, port, "--admin-port")
+        server = await bind(runner.server, settings.admin_host, port, "--admin-port")
         cleanup.callback(server.close)
+        await server.start_serving()
         self.admin_url = url_of(server)
 
 
 def require_backends(config: Config) -> None:
     if not config.backends:
         raise ConfigError("backends", "none is given. Name one, as in --backend http://127.0.0.1:8000")
-
-
-def _bad_log_file(error: OSError) -> ConfigError:
-    return ConfigError("log.file", f"cannot be opened: {error.strerror}")
-
-
-async def _cancel(task: asyncio.Task[None]) -> None:
-    task.cancel()
-    await asyncio.wait([task])

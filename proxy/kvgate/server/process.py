@@ -1,4 +1,4 @@
-"""The gate as a process: its event loop, its signals, and what it says on standard error."""
+"""The gate as a process: its signals, and what it says on standard error."""
 
 import asyncio
 import gc
@@ -9,10 +9,9 @@ from collections.abc import Callable
 from kvgate.backends.control import is_loopback
 from kvgate.config.errors import ConfigError
 from kvgate.config.schema import Config
-from kvgate.server.allocator import keep_returning_memory
 from kvgate.server.gate import Gate
-from kvgate.server.listener import descriptor_limit, raise_descriptor_limit
-from kvgate.telemetry.sink import unblocked_stderr
+from kvgate.server.runtime import fastest_loop, gate_runtime
+from kvgate.worker.listener import descriptor_limit
 
 logger = logging.getLogger(__name__)
 
@@ -22,20 +21,8 @@ _FEW_DESCRIPTORS = 8192
 def run(load: Callable[[], Config]) -> int:
     """Serve until told to stop, and give the exit status. SIGHUP calls `load`. Raises `ConfigError`."""
     config = load()
-    raise_descriptor_limit()
-    keep_returning_memory()
-    with unblocked_stderr(), asyncio.Runner(loop_factory=fastest_loop) as runner:
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
-        logging.getLogger("kvgate").setLevel(logging.INFO)
+    with gate_runtime(), asyncio.Runner(loop_factory=fastest_loop) as runner:
         return runner.run(_serve(config, load))
-
-
-def fastest_loop() -> asyncio.AbstractEventLoop:
-    try:
-        import uvloop
-    except ImportError:
-        return asyncio.new_event_loop()
-    return uvloop.new_event_loop()
 
 
 async def _serve(config: Config, load: Callable[[], Config]) -> int:

@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 _THREADS = 4
 _MAX_MODELS = 1024
 _MAX_TOKENIZERS = 16
-_MAX_HISTORIES = 100_000
+_MAX_HISTORIES = 10_000
 _COUNTS_AT_ONCE = 8
 _MAX_BACKEND_COUNTS = 2048
 _MAX_INLINE_PROMPTS = 1024
@@ -139,12 +139,12 @@ class Estimator:
         _drop_text(request)
         return cost
 
-    def learn(
-        self, request: ParsedRequest, model: Model, usage: Usage, response_id: str | None = None
-    ) -> None:
+    def note_history(self, response_id: str, tokens: int) -> None:
+        """The length of a stored conversation, for the request that continues it."""
+        self._history_tokens[response_id] = tokens
+
+    def learn(self, request: ParsedRequest, model: Model, usage: Usage) -> None:
         """Take the engine's count for a whole request that has ended well."""
-        if response_id:
-            self._history_tokens[response_id] = usage.prompt_tokens + usage.answer_tokens
         if request.counted_tokens is not None and self._known_history(request) is None:
             guesses = [guess for source in request.sources for guess in source.guesses]
             self._learned(model).cost_model.guesser.correct(

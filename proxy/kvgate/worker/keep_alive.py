@@ -10,11 +10,11 @@ from time import monotonic
 from typing import Self
 
 from kvgate.routes.keep_alives import Silence
-from kvgate.server.context import RequestContext
-from kvgate.server.dry_run import DRY_RUN_TIMEOUT_S
-from kvgate.server.submission import Submission
-from kvgate.server.waiting import WaitingRoom
 from kvgate.transport.errors import ClientGone
+from kvgate.worker.context import RequestContext
+from kvgate.worker.dry_run import DRY_RUN_TIMEOUT_S
+from kvgate.worker.submission import Submission
+from kvgate.worker.waiting import WaitingRoom
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -73,8 +73,9 @@ class KeepAlive:
 
     async def _send(self) -> None:
         context, relay = self._context, self._context.relay
-        if self.submission.promise() and not relay.started:
-            context.note_wait(self.submission)
+        if not relay.started:
+            await self.submission.note_wait()
+        if await self.submission.promise() and not relay.started:
             await relay.open(_STREAM_HEADERS | context.own_headers())
             context.record.status = context.record.status or 200
         model, request_id = context.model.name, context.record.request_id

@@ -14,14 +14,13 @@ from time import monotonic
 from cachetools import LRUCache, TTLCache
 
 from kvgate.backends.adapter import DRY_RUN_MARK, DryRun
-from kvgate.backends.backend import Backend
-from kvgate.backends.fleet import Fleet
 from kvgate.protocol.errors import GateError
 from kvgate.routes.loose import with_fields
 from kvgate.routes.usage import says_queue_is_full
-from kvgate.server.connections import Connections
-from kvgate.server.context import RequestContext
 from kvgate.transport.errors import UpstreamError
+from kvgate.worker.connections import Connections
+from kvgate.worker.context import RequestContext
+from kvgate.worker.fleet import Backend, Fleet
 from kvgate_policies.request import Outcome
 
 logger = logging.getLogger(__name__)
@@ -86,7 +85,7 @@ class DryRuns:
     def _judge(self, context: RequestContext) -> tuple[Backend, DryRun] | None:
         """Of those that might get the request, the one with the longest context."""
         for backend in self._fleet.serving(context.model.name):
-            adapter, info = backend.monitor.adapter, backend.facts
+            adapter, info = backend.adapter, backend.facts
             if not (backend.up and adapter and info) or backend.name in self._resting:
                 continue
             is_longest = any(

@@ -7,17 +7,18 @@ from http import HTTPStatus
 from time import monotonic
 
 import msgspec
-from cachetools import LRUCache
 
-from kvgate.backends.backend import Backend
+from kvgate.coordinator.desk import Desk
 from kvgate.protocol.errors import GateError
 from kvgate.routes.table import stored_response_id
 from kvgate.routes.usage import find_counts
-from kvgate.server.connections import Connections
-from kvgate.server.context import RequestContext
+from kvgate.tokenize.estimator import Estimator
+from kvgate.worker.connections import Connections
+from kvgate.worker.context import RequestContext
+from kvgate.worker.fleet import Backend
 from kvgate_policies.request import Usage
 
-_MAX_REMEMBERED = 50_000
+_MAX_ID_CHARS = 1024
 _POLL_EVERY_S = 0.5
 
 
@@ -26,18 +27,22 @@ class _Response(msgspec.Struct):
 
 
 class StoredResponses:
-    def __init__(self, connections: Connections) -> None:
+    def __init__(self, desk: Desk, connections: Connections, estimator: Estimator) -> None:
+        self._desk = desk
         self._connections = connections
-        self._backend_names: LRUCache[str, str] = LRUCache(_MAX_REMEMBERED)
+        self._estimator = estimator
 
-    def remember(self, response_id: str, backend: Backend) -> None:
-        self._backend_names[response_id] = backend.name
+    def remember(self, response_id: str, backend: Backend, usage: Usage | None = None) -> None:
+        tokens = usage.prompt_tokens + usage.answer_tokens if usage else None
+        self._desk.remember_response(response_id, backend.name, tokens)
 
     async def locate(
         self, context: RequestContext, response_id: str, backends: Sequence[Backend]
     ) -> Backend | None:
         """Which of the backends has it. They are asked if it is old, or was made through another gate."""
-        name = self._backend_names.get(response_id)
+        name, tokens = await self._desk.recall_response(response_id[:_MAX_ID_CHARS])
+        if tokens is not None:
+            self._estimator.note_history(response_id, tokens)
         for backend in backends:
             if backend.name == name:
                 return backend

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import compress
 
@@ -12,29 +12,26 @@ from cachetools import LRUCache, TTLCache
 from kvgate.backends.adapter import ServerInfo
 from kvgate.backends.backend import Backend
 from kvgate.backends.control import BackendError
-from kvgate.backends.fleet import Fleet, model_cards
+from kvgate.backends.fleet import Fleet
 from kvgate.backends.monitor import REFRESH_WAIT_S
+from kvgate.backends.roster import model_cards
 from kvgate.backends.settings import EngineKind
 from kvgate.backends.status import State
-from kvgate.protocol.errors import GateError
-from kvgate.server.context import RequestContext
-from kvgate.server.refusals import no_backend
+from kvgate.protocol.refusals import no_backend, unknown_model
 from kvgate.tokenize.cost_model import Model
-from kvgate.tokenize.estimator import Estimator
 from kvgate_policies.cost import hash_block_tokens_for
 
-_ADAPTER_HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
 _MAX_ALIASES = 256
 _LOAD_ADAPTER_S = 10.0
 _UNKNOWN_S = 10.0
 
 
 class ModelCatalog:
-    def __init__(self, fleet: Fleet, estimator: Estimator) -> None:
+    def __init__(self, fleet: Fleet, publish: Callable[[], None]) -> None:
         self._fleet = fleet
-        self._estimator = estimator
+        self._publish = publish
         self._servers: list[ServerInfo | None] = []
-        self._models: dict[str, Model] = {}
+        self.listed: dict[str, Model] = {}
         self._passes_any_name = False
         self._aliases: LRUCache[str, Model] = LRUCache(_MAX_ALIASES)
         """Names that vLLM takes and does not list."""
@@ -44,28 +41,28 @@ class ModelCatalog:
 
     def follow_fleet(self) -> None:
         """Catch up with what the fleet has discovered. Quick when that is nothing."""
+        backends = self._fleet.configured
+        if [backend.facts for backend in backends] != self._servers:
+            self._list(backends)
+        self._publish()
         for name in [name for name in self._awaited if any(each.up for each in self._fleet.serving(name))]:
             self._awaited.pop(name).set()
-        backends = self._fleet.configured
-        servers = [backend.facts for backend in backends]
-        if servers == self._servers:
-            return
-        self._servers = servers
+
+    def _list(self, backends: list[Backend]) -> None:
+        self._servers = [backend.facts for backend in backends]
         self._aliases.clear()
         self._unknown.clear()
         names = [card["id"] for card in model_cards(backends)]
-        self._models = {name: model for name in names if (model := _model(name, self._fleet.serving(name)))}
+        self.listed = {name: model for name in names if (model := _model(name, self._fleet.serving(name)))}
         # Only vLLM is known to insist on a listed name. Where every backend is alike, the others may judge.
         self._passes_any_name = all(
-            each and each.kind is not EngineKind.VLLM and each.models == self._models.keys()
-            for each in servers
+            each and each.kind is not EngineKind.VLLM and each.models == self.listed.keys()
+            for each in self._servers
         )
-        for model in self._models.values():
-            self._estimator.prepare(model)
 
     def __contains__(self, name: str) -> bool:
         """Whether a new request that names it would be taken, if only to wait."""
-        return name in self._models or self._fleet.expects(name)
+        return name in self.listed or self._fleet.expects(name)
 
     async def find(self, name: str | None) -> Model:
         """The model of that name, or the default one. Raises a 404, or a 503 if there is no list to go by."""
@@ -75,7 +72,7 @@ class ModelCatalog:
         if model := self._known(name) or (await self._offer(name) if name else None):
             return model
         # A backend may show its model before a key lets the gate list it, or be scaled to none for now.
-        if not self._models or (name and self._fleet.expects(name)):
+        if not self.listed or (name and self._fleet.expects(name)):
             raise no_backend()
         doubt = (
             " A backend has not been reached yet, and its models are not known." if self._starting() else ""
@@ -100,9 +97,9 @@ class ModelCatalog:
             return None
         await asyncio.wait([backend.monitor.refresh() for backend in takers], timeout=REFRESH_WAIT_S)
         self.follow_fleet()
-        if name not in self._models:
+        if name not in self.listed:
             # It stands for a model only if whichever backend of that model gets the request will take it.
-            for model in self._models.values():
+            for model in self.listed.values():
                 serving = {backend for backend in self._fleet.serving(model.name) if backend.up}
                 if serving and serving.issubset(takers):
                     self._aliases[name] = model
@@ -112,7 +109,7 @@ class ModelCatalog:
     async def _look_again(self) -> None:
         """An adapter may have been loaded, or a backend have come up, since the last look."""
         # With no model known, the answer is a 503, which clients retry. A 404 is final, and so worth a wait.
-        if self._models and (looks := [backend.monitor.refresh() for backend in self._starting()]):
+        if self.listed and (looks := [backend.monitor.refresh() for backend in self._starting()]):
             await asyncio.wait(looks, timeout=REFRESH_WAIT_S)
         await self._fleet.refresh_models()
         self.follow_fleet()
@@ -121,22 +118,9 @@ class ModelCatalog:
         return [backend for backend in self._fleet.configured if backend.health.state is State.STARTING]
 
     def _known(self, name: str | None) -> Model | None:
-        if name and (name in self._models or not self._passes_any_name):
-            return self._models.get(name) or self._aliases.get(name)
-        return next(iter(self._models.values()), None)
-
-
-def unknown_model(name: str, doubt: str = "") -> GateError:
-    message = f"The model `{name[:200]}` does not exist. GET /v1/models lists those that do.{doubt}"
-    return GateError(404, "model_not_found", message)
-
-
-def require_allowed(context: RequestContext, names: Iterable[str | None]) -> None:
-    """A tenant's list of models also holds for the adapters that are named in other ways."""
-    if context.account.models is not None:
-        for name in (*names, *context.http.headers.getall(_ADAPTER_HEADER, ())):
-            if name and not context.account.may_use(name):
-                raise unknown_model(name)
+        if name and (name in self.listed or not self._passes_any_name):
+            return self.listed.get(name) or self._aliases.get(name)
+        return next(iter(self.listed.values()), None)
 
 
 async def _takers(replicas: Sequence[Backend], name: str) -> list[Backend]:
@@ -150,10 +134,13 @@ async def _takers(replicas: Sequence[Backend], name: str) -> list[Backend]:
 
 async def _takes_name(backend: Backend, name: str) -> bool:
     """`/tokenize` looks a name up as generation does, and needs no GPU."""
-    with suppress(BackendError, TimeoutError):
-        async with asyncio.timeout(_LOAD_ADAPTER_S):
-            body = msgspec.json.encode({"model": name, "prompt": "."})
-            return (await backend.tokenize(body, backend.settings.authorization))[0] == 200
+    if (adapter := backend.monitor.adapter) and backend.facts:
+        with suppress(BackendError, TimeoutError):
+            async with asyncio.timeout(_LOAD_ADAPTER_S):
+                body = msgspec.json.encode({"model": name, "prompt": "."})
+                return (
+                    await adapter.tokenize(backend.facts, body, backend.settings.authorization)
+                ).status == 200
     return False
 
 

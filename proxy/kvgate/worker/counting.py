@@ -4,11 +4,12 @@ import asyncio
 from collections import deque
 from collections.abc import Sequence
 
-from kvgate.backends.backend import Backend
+from kvgate.backends.backend import Fault
 from kvgate.backends.control import BackendError
-from kvgate.server.context import RequestContext
-from kvgate.server.deadline import time_left_s
-from kvgate.server.refusals import no_backend
+from kvgate.protocol.refusals import no_backend
+from kvgate.worker.context import RequestContext
+from kvgate.worker.deadline import time_left_s
+from kvgate.worker.fleet import Backend
 
 HEDGE_AFTER_S = 1.0
 _SLOWEST_BYTES_PER_S = 1e6
@@ -26,7 +27,7 @@ async def count_on_any(context: RequestContext, backends: Sequence[Backend], bod
     hedge_s = HEDGE_AFTER_S + len(body) / _SLOWEST_BYTES_PER_S
     try:
         async with asyncio.timeout(time_left_s(context, _CLIENT_TIMEOUT_SHARE)):
-            while untried or not all(backend.health.is_silent for backend in calls.values()):
+            while untried or not all(backend.view.is_silent for backend in calls.values()):
                 if untried:
                     backend = untried.popleft()
                     calls[asyncio.create_task(_ask(context, backend, body))] = backend
@@ -55,4 +56,4 @@ def _report_overtaken(calls: dict[asyncio.Task[Answer | None], Backend], winner:
     for call, backend in calls.items():
         if call is winner:
             return
-        backend.report_silence()
+        backend.report(Fault.SILENT)

@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
+from kvgate.coordinator.desk import Desk
 from kvgate.protocol.errors import GateError
-from kvgate.server.connections import Connections
-from kvgate.server.context import RequestContext
-from kvgate.server.models import ModelCatalog
 from kvgate.tokenize.estimator import Estimator
+from kvgate.worker.connections import Connections
+from kvgate.worker.context import RequestContext
 from kvgate_policies.cost import Cost
 
 LateCount = Callable[[], Awaitable[Cost]]
@@ -19,10 +19,10 @@ _RECOUNT_ATTEMPTS = 3
 
 
 class Pricer:
-    def __init__(self, estimator: Estimator, connections: Connections, models: ModelCatalog) -> None:
+    def __init__(self, estimator: Estimator, connections: Connections, desk: Desk) -> None:
         self._estimator = estimator
         self._connections = connections
-        self._models = models
+        self._desk = desk
         self._recounts = asyncio.Semaphore(_RECOUNTS_AT_ONCE)
 
     def estimate(self, context: RequestContext) -> Cost | None:
@@ -43,7 +43,7 @@ class Pricer:
 
     async def _count_once_back(self, context: RequestContext, cost: Cost) -> Cost:
         for _ in range(_RECOUNT_ATTEMPTS):
-            await self._models.until_seen_up(context.model.name)
+            await self._desk.until_seen_up(context.model.name)
             with suppress(GateError):
                 async with self._recounts:
                     # The first count dropped the text, so that the queue holds only the body.

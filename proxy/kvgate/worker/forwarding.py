@@ -6,29 +6,26 @@ when the block ends, however that comes about.
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from time import monotonic
 
 from aiohttp import web
 
-from kvgate.backends.backend import Backend
-from kvgate.backends.fleet import Fleet
+from kvgate.coordinator.messages import Send
 from kvgate.protocol.errors import GateError
+from kvgate.protocol.refusals import SHUTTING_DOWN, cut_by_shutdown, no_backend
 from kvgate.routes.split import Split, cost_of_part
-from kvgate.server.connections import Connections
-from kvgate.server.context import RequestContext
-from kvgate.server.exchange import Exchanges, keep_until_done
-from kvgate.server.keep_alive import KeepAlive
-from kvgate.server.parts import MergedRelay, PartRelay, two_at_a_time
-from kvgate.server.refusals import SHUTTING_DOWN, cut_by_shutdown, no_backend
-from kvgate.server.stored import StoredResponses
-from kvgate.server.submission import Submission
-from kvgate.server.waiting import WaitingRoom
 from kvgate.tokenize.estimator import Estimator
 from kvgate.transport.errors import EngineFull, NotSent
 from kvgate.transport.relay import Relay
+from kvgate.worker.connections import Connections
+from kvgate.worker.context import RequestContext
+from kvgate.worker.exchange import Exchanges, keep_until_done
+from kvgate.worker.fleet import Backend, Fleet
+from kvgate.worker.keep_alive import KeepAlive
+from kvgate.worker.parts import MergedRelay, PartRelay, two_at_a_time
+from kvgate.worker.stored import StoredResponses
+from kvgate.worker.submission import Submission, Submissions
+from kvgate.worker.waiting import WaitingRoom
 from kvgate_policies.cost import Cost
-from kvgate_policies.decisions import Start
-from kvgate_policies.driver import Driver
 from kvgate_policies.endpoint.info import EndpointId
 from kvgate_policies.request import Outcome, Request
 
@@ -39,16 +36,16 @@ _QUICK_LIST_PROMPTS = 1024
 class Forwarder:
     def __init__(
         self,
-        driver: Driver,
+        submissions: Submissions,
         fleet: Fleet,
         connections: Connections,
         estimator: Estimator,
         stored: StoredResponses,
     ) -> None:
-        self.draining = False
-        self.waiting_room = WaitingRoom(driver, fleet, connections, estimator)
-        self.exchanges = Exchanges(driver, connections, estimator, stored)
-        self._driver = driver
+        self.waiting_room = WaitingRoom(submissions.desk, fleet, connections, estimator)
+        self.exchanges = Exchanges(submissions, connections, estimator, stored)
+        self._submissions = submissions
+        self._desk = submissions.desk
         self._fleet = fleet
         self._connections = connections
         self._late_counts: set[asyncio.Task[None]] = set()
@@ -64,27 +61,30 @@ class Forwarder:
         if context.parsed.listing and len(runs := await self._partition(request)) > 1:
             return await self._forward_in_parts(context, request.cost, runs)
         async with self._keep_alive(context) as keep_alive:
-            with Submission(self._driver, request, context.body, context.note_ended) as submission:
+            with Submission(self._submissions, context, request, context.body) as submission:
                 keep_alive.submission = submission
                 await self._run(context, submission, context.relay)
         return await context.relay.finish()
 
-    def can_start_uncounted(self, request: Request) -> bool:
+    async def can_start_uncounted(self, request: Request) -> bool:
         """Whether there is so much room that the upper bound of its cost will do for a start."""
-        may_be_held_back = request.cost.prompt_logprobs is not None or self._fleet.quarantined()
-        return not may_be_held_back and self._driver.scheduler.accepts_bound(request, monotonic())
+        may_be_held_back = request.cost.prompt_logprobs is not None or self._fleet.has_quarantine
+        return not may_be_held_back and await self._desk.accepts_bound(request)
 
     async def forward_while_counting(
         self, context: RequestContext, request: Request, count: Callable[[], Awaitable[Cost]]
     ) -> web.StreamResponse:
         """Start at the upper bound, and give the scheduler the exact cost when it is known."""
 
-        async def update_cost() -> None:
-            self._driver.update_cost(request, context.effective_cost(await count()))
+        async def update_cost(serial: int) -> None:
+            self._desk.update_cost(serial, context.effective_cost(await count()))
 
         async with self._keep_alive(context) as keep_alive:
-            with Submission(self._driver, request, context.body, context.note_ended) as submission:
-                keep_alive.submission, counting = submission, asyncio.create_task(update_cost())
+            with Submission(self._submissions, context, request, context.body) as submission:
+                keep_alive.submission, counting = (
+                    submission,
+                    asyncio.create_task(update_cost(submission.serial)),
+                )
                 try:
                     await self._run(context, submission, context.relay)
                 finally:
@@ -96,7 +96,7 @@ class Forwarder:
         return await context.relay.finish()
 
     async def _partition(self, request: Request) -> list[range]:
-        runs = self._driver.scheduler.partition(request)
+        runs = await self._desk.partition(request)
         if len(request.cost.prompts) > _QUICK_LIST_PROMPTS:
             await asyncio.sleep(0)  # Submitting it walks the list again, so the streams get a turn first.
         return runs
@@ -114,7 +114,7 @@ class Forwarder:
         async def run_part(part: int) -> Outcome:
             body = split.bodies[part]
             request = context.scheduler_request(cost_of_part(cost, runs[part]), body, committed=part > 0)
-            with Submission(self._driver, request, body, context.note_ended, admitted.set) as submission:
+            with Submission(self._submissions, context, request, body, admitted.set) as submission:
                 if part == 0:
                     keep_alive.submission = submission
                 await self._run(context, submission, PartRelay(merged, part))
@@ -131,19 +131,19 @@ class Forwarder:
         return await merged.finish()
 
     def _keep_alive(self, context: RequestContext) -> KeepAlive:
-        interval_s = self.exchanges.engine_intervals.shortest_s(self._connections.timeouts.keep_alive_s)
+        interval_s = min(self._connections.timeouts.keep_alive_s, self._fleet.keep_alive_s)
         return KeepAlive(context, self.waiting_room, interval_s)
 
     async def _run(self, context: RequestContext, submission: Submission, relay: Relay | PartRelay) -> None:
         """Wait, then relay. Only what an engine never began is sent again."""
-        if self.draining and not submission.request.committed:
-            raise GateError.from_refusal(SHUTTING_DOWN)
         try:
+            if not submission.is_acknowledged:
+                await submission.until_heard()
             await self.waiting_room.look_for_fault(context, submission)
-            while isinstance(decision := await self.waiting_room.wait(context, submission), Start):
-                if await self._try_to_relay(context, submission, decision.endpoint, relay):
+            while isinstance(step := await self.waiting_room.wait(context, submission), Send):
+                if await self._try_to_relay(context, submission, step.endpoint, relay):
                     return
-            await self._relay_rejection(context, submission, decision.backend, relay)
+            await self._relay_rejection(context, submission, step.backend, relay)
         finally:
             context.record.outcome = submission.outcome
 
@@ -162,13 +162,12 @@ class Forwarder:
             )
             return True
         except EngineFull:
-            assert backend is not None
-            has_time = await self.exchanges.vacancies.wait(backend, submission.request)
-            if has_time and submission.retry(is_opened=context.relay.started):
+            has_time = await self._desk.wait_for_vacancy(submission.serial, endpoint.backend)
+            if has_time and await submission.retry():
                 return False
             raise
         except NotSent:
-            if submission.retry(is_opened=context.relay.started):
+            if await submission.retry():
                 return False
             submission.outcome = Outcome.FAILED
             raise

@@ -1,4 +1,4 @@
-"""The errors that are no fault of the request, and how any error of the gate's becomes a reply."""
+"""How any error of the gate's becomes a reply."""
 
 import logging
 from random import uniform
@@ -8,11 +8,9 @@ from aiohttp import web
 from kvgate.protocol.dialect import Dialect
 from kvgate.protocol.errors import EngineError, GateError
 from kvgate.transport.errors import EngineFull, Rejected, Silent, UnsafeHeader, UpstreamError
-from kvgate_policies.decisions import Reason, Refusal
+from kvgate_policies.decisions import Reason
 
 logger = logging.getLogger(__name__)
-
-SHUTTING_DOWN = Refusal(Reason.SHUTTING_DOWN, "The gate is shutting down. Retry.", retry_after_s=1.0)
 
 
 def error_response(
@@ -49,19 +47,3 @@ def bad_gateway(error: UpstreamError) -> GateError:
     if isinstance(error, Silent):
         return GateError(504, "backend_timeout", f"The request was given up: {error}.")
     return GateError(502, "backend_failed", f"The request failed: {error}.")
-
-
-def cut_by_shutdown() -> GateError:
-    """Not a 503, on which a balancer would have the answer generated a second time."""
-    return GateError(502, "cut_by_shutdown", "The gate shut down before the answer was complete.")
-
-
-def no_backend() -> GateError:
-    return GateError(
-        503, Reason.NO_BACKEND, "No backend can serve this now. Retry shortly.", retry_after_s=uniform(1, 3)
-    )
-
-
-def out_of_descriptors() -> GateError:
-    message = "The gate has too many connections open. Retry shortly, or raise its limit on open files."
-    return GateError(503, "gate_overloaded", message, retry_after_s=uniform(1, 3))

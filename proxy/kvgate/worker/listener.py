@@ -1,10 +1,7 @@
-"""The main port: its socket, TLS, and what happens when descriptors run short."""
+"""A worker's connections to its clients: HTTP, TLS, and what happens when descriptors run short."""
 
 import asyncio
-import errno
 import logging
-import os
-import socket
 import ssl
 import sys
 from collections.abc import Awaitable, Callable
@@ -16,8 +13,7 @@ from aiohttp.http import HttpProcessingError
 from kvgate.config.errors import ConfigError
 from kvgate.config.server import ServerSettings
 
-_BACKLOG = 4096
-_HANDSHAKE_TIMEOUT_S = 10.0
+HANDSHAKE_TIMEOUT_S = 10.0
 # Closing on a client that is still sending can destroy the refusal before it is read.
 _LINGER_S = 5.0
 # Each upload that is paused for want of room holds twice this, and one read more.
@@ -63,13 +59,14 @@ class Listener(web.Server):
         """What is left must serve to refuse new requests, and to start those that wait."""
         return len(self._busy) + self._upstream_sockets() > 0.75 * self._descriptors
 
-    async def wait_until_idle(self, timeout_s: float) -> None:
+    @property
+    def open_connections(self) -> int:
+        return len(self._busy) + len(self._idle_since_s)
+
+    async def wait_until_idle(self) -> None:
         self._none_busy = asyncio.Event()
         if self._busy:
-            try:
-                await asyncio.wait_for(self._none_busy.wait(), timeout_s)
-            except TimeoutError:
-                return
+            await self._none_busy.wait()
 
     def connection_made(self, handler: web.RequestHandler, transport: asyncio.Transport) -> None:
         super().connection_made(handler, transport)
@@ -104,40 +101,6 @@ class Listener(web.Server):
                 return
             del self._idle_since_s[connection]
             connection.force_close()
-
-
-async def listen(
-    server: web.Server, host: str, port: int, flag: str, tls: ssl.SSLContext | None = None
-) -> asyncio.Server:
-    try:
-        return await asyncio.get_running_loop().create_server(
-            server,
-            host,
-            port,
-            backlog=_BACKLOG,
-            ssl=tls,
-            ssl_handshake_timeout=_HANDSHAKE_TIMEOUT_S if tls else None,
-        )
-    except (socket.gaierror, ValueError):
-        raise ConfigError(f"cannot listen on {host}:{port}", "that host name has no address") from None
-    except OSError as error:
-        problem = os.strerror(error.errno).lower() if error.errno else "no such address on this machine"
-        if error.errno in (errno.EADDRINUSE, errno.EACCES):
-            problem += f". Choose another port with {flag}"
-        raise ConfigError(f"cannot listen on {host}:{port}", problem) from None
-
-
-def drop_stalled_peers(server: asyncio.Server, after_s: float) -> None:
-    """Have the kernel free a client that stopped reading once its reply had left our hands."""
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
-        for listening in server.sockets:
-            timeout_ms = min(int(after_s * 1000), 2**31 - 1)
-            listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
-
-
-def url_of(server: asyncio.Server, scheme: str = "http") -> str:
-    host, port = server.sockets[0].getsockname()[:2]
-    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:

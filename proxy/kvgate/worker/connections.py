@@ -7,15 +7,17 @@ from ssl import SSLContext
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from kvgate.backends.backend import Backend, Fault
-from kvgate.backends.fleet import Fleet
-from kvgate.server.context import RequestContext
-from kvgate.server.counting import count_on_any
-from kvgate.server.refusals import bad_gateway, no_backend, out_of_descriptors
+from kvgate.backends.backend import Fault
+from kvgate.coordinator.desk import Desk
+from kvgate.protocol.refusals import no_backend, out_of_descriptors
 from kvgate.transport.errors import NotSent, OutOfSockets, Silent, UpstreamError
 from kvgate.transport.reply import Reply
 from kvgate.transport.settings import Timeouts
 from kvgate.transport.upstream import Upstream
+from kvgate.worker.context import RequestContext
+from kvgate.worker.counting import count_on_any
+from kvgate.worker.errors import bad_gateway
+from kvgate.worker.fleet import Backend, Fleet
 
 _FETCH_TIMEOUT_S = 60.0
 _MAX_FETCH_BYTES = 64 << 20
@@ -27,8 +29,9 @@ class _Target(NamedTuple):
 
 
 class Connections:
-    def __init__(self, fleet: Fleet, timeouts: Timeouts) -> None:
+    def __init__(self, desk: Desk, fleet: Fleet, timeouts: Timeouts) -> None:
         self.timeouts = timeouts
+        self._desk = desk
         self._fleet = fleet
         self._current: dict[_Target, tuple[SSLContext | None, Upstream]] = {}
         self._upstreams: WeakKeyDictionary[Upstream, _Target] = WeakKeyDictionary()
@@ -73,7 +76,8 @@ class Connections:
     ) -> AsyncIterator[Reply]:
         """Send unscheduled work to the first backend that takes it, trying those that are up first."""
         for backend in _best_first(backends):
-            backend.passing_requests += 1
+            self._desk.pass_to(context.ticket, backend.name)
+            backend.open_requests += 1
             try:
                 try:
                     reply = await self.send(context, backend, None, method, target, body)
@@ -83,7 +87,7 @@ class Connections:
                     yield reply
                 return
             finally:
-                backend.passing_requests -= 1
+                backend.open_requests -= 1
         raise no_backend()
 
     async def fetch(self, context: RequestContext, backend: Backend, target: str) -> tuple[int, bytes]:
@@ -105,10 +109,10 @@ class Connections:
     def in_flight(self) -> int:
         return sum(backend.open_requests for backend in self._fleet.backends.values())
 
-    def abort(self, why: str, backend: Backend | None = None, rank: int | None = None) -> None:
+    def abort(self, why: str, backend: str | None = None, rank: int | None = None) -> None:
         """End all that is in flight with an error: everywhere, on one backend, or on one of its ranks."""
         for upstream, target in self._upstreams.items():
-            if (backend is None or target.backend == backend.name) and rank in (None, target.rank):
+            if backend in (None, target.backend) and rank in (None, target.rank):
                 upstream.abort_all(why)
 
     def close(self) -> None:
@@ -127,5 +131,5 @@ class Connections:
 
 def _best_first(backends: Sequence[Backend]) -> list[Backend]:
     return sorted(
-        backends, key=lambda backend: (not backend.up, backend.health.is_silent, backend.open_requests)
+        backends, key=lambda backend: (not backend.up, backend.view.is_silent, backend.open_requests)
     )

@@ -1,6 +1,6 @@
 """Who a client is. Either the gate holds the keys, or the backends do and it asks them.
 
-Keys are kept and looked up only as digests under a secret of this process, so the time that a
+Keys are kept and looked up only as digests under a random secret, so the time that a
 comparison takes says nothing about any key.
 """
 
@@ -14,17 +14,16 @@ from typing import NamedTuple
 
 from cachetools import LRUCache, TTLCache
 
-from kvgate.backends.backend import Backend
 from kvgate.backends.control import BackendError
 from kvgate.config.errors import ConfigError
 from kvgate.config.server import TenantSettings
 from kvgate.protocol.errors import GateError
+from kvgate.protocol.refusals import no_backend
 from kvgate.protocol.text import escaped
-from kvgate.server.refusals import no_backend
 from kvgate.telemetry.record import public_id
+from kvgate.worker.fleet import Backend
 from kvgate_policies.request import Priority, Tenant
 
-_SECRET = os.urandom(32)
 _PRIORITIES = {priority.name.lower(): priority for priority in Priority}
 _MAX_TENANT_CHARS = 128
 _MAX_KEY_FILE_BYTES = 1 << 20
@@ -54,6 +53,7 @@ class Accounts:
     """The `tenants` of the config, with their keys if they have any."""
 
     def __init__(self, tenants: Mapping[str, TenantSettings], environ: Mapping[str, str]) -> None:
+        self._secret = os.urandom(32)
         self._by_name = {"default": Account(Tenant())}
         self._by_key: dict[bytes, Account] = {}
         # Not `bool(self._by_key)`: revoking the last key must not open the gate.
@@ -63,7 +63,9 @@ class Accounts:
                 settings.tenant(name), None if settings.models is None else frozenset(settings.models)
             )
             for key in _read_keys(f"tenants.{name}", settings, environ):
-                owner = self._by_key.setdefault(_digest(key), account._replace(key_id=public_id(key)))
+                owner = self._by_key.setdefault(
+                    _digest(key, self._secret), account._replace(key_id=public_id(key))
+                )
                 if owner.tenant is not account.tenant:
                     raise ConfigError(f"tenants.{name}", f"has a key that {owner.tenant.name} has too")
 
@@ -75,7 +77,7 @@ class Accounts:
             account = self._by_name.get(name) or Account(Tenant(escaped(name)))
             return account._replace(key_id=public_id(bearer)) if bearer else account
         for key in (bearer, headers.get("x-api-key", "")):
-            if owner := self._by_key.get(_digest(key)):
+            if owner := self._by_key.get(_digest(key, self._secret)):
                 return owner
         raise _unauthorized("as `Authorization: Bearer KEY` or `x-api-key: KEY`")
 
@@ -84,6 +86,7 @@ class BackendKeys:
     """Asks the backends about each new key, so that a stranger gets no further than without the gate."""
 
     def __init__(self) -> None:
+        self._secret = os.urandom(32)
         # Apart, so that a flood of wrong keys cannot push out the right ones.
         self._accepted_s: LRUCache[tuple[str, bytes], float] = LRUCache(_MAX_VERDICTS)
         self._rejected: TTLCache[tuple[str, bytes], None] = TTLCache(_MAX_VERDICTS, _DISTRUST_S)
@@ -92,9 +95,9 @@ class BackendKeys:
     async def require(self, authorization: str | None, backends: Collection[Backend]) -> None:
         """Return only if one of the backends takes the key, or wants none."""
         for backend in backends:
-            if backend.wants_key is False:
+            if backend.view.wants_key is False:
                 return
-        key = _digest(authorization or "")
+        key = _digest(authorization or "", self._secret)
         if any(self._is_trusted(backend, key) for backend in backends):
             return
         verdicts = []
@@ -111,11 +114,11 @@ class BackendKeys:
 
     async def accepting(self, authorization: str | None, backends: Collection[Backend]) -> list[Backend]:
         """Each of the backends that takes the key, or wants none. One that is down is not waited for."""
-        key, accepting = _digest(authorization or ""), []
+        key, accepting = _digest(authorization or "", self._secret), []
         for backend in backends:
-            if backend.wants_key is False or self._is_trusted(backend, key):
+            if backend.view.wants_key is False or self._is_trusted(backend, key):
                 accepting.append(backend)
-            elif backend.up or backend.awaits_key:
+            elif backend.up or backend.view.awaits_key:
                 accepting += [backend] if await self._verdict(backend, key, authorization) else []
         return accepting
 
@@ -176,8 +179,8 @@ def _read_key_file(place: str, path: Path) -> list[str]:
     return keys
 
 
-def _digest(key: str) -> bytes:
-    return hashlib.blake2s(key.encode("utf-8", "surrogatepass"), key=_SECRET).digest()
+def _digest(key: str, secret: bytes) -> bytes:
+    return hashlib.blake2s(key.encode("utf-8", "surrogatepass"), key=secret).digest()
 
 
 def _unauthorized(how: str) -> GateError:

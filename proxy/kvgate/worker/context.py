@@ -3,33 +3,35 @@
 import asyncio
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import count
 from time import monotonic
 
 from aiohttp import web
 from multidict import CIMultiDict
 
 from kvgate.backends.adapter import STEERING_HEADERS
-from kvgate.backends.backend import Backend
 from kvgate.protocol.dialect import Dialect
+from kvgate.protocol.refusals import unknown_model
 from kvgate.routes.loose import with_fields
 from kvgate.routes.parsed import ParsedRequest
 from kvgate.routes.session_ids import SESSION_HEADERS
 from kvgate.routes.table import Route
-from kvgate.server.keys import Account
-from kvgate.server.parts import MergedRelay
-from kvgate.server.submission import Submission
 from kvgate.telemetry.record import RequestRecord, public_id
 from kvgate.tokenize.cost_model import Model
 from kvgate.transport.headers import for_engine
 from kvgate.transport.progress import Progress
 from kvgate.transport.relay import Relay
+from kvgate.worker.fleet import Backend
+from kvgate.worker.keys import Account
+from kvgate.worker.parts import MergedRelay
 from kvgate_policies.cost import Cost, Prompt
-from kvgate_policies.decisions import Start
-from kvgate_policies.request import Names, Request, Usage, Wait, Waits
+from kvgate_policies.request import Names, Request, Usage, Wait
 
+_ADAPTER_HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
 _MAX_REQUEST_ID_CHARS = 200
 _FINGERPRINT_BYTES = 1 << 20
+_tickets = count()
 
 
 class RequestContext:
@@ -53,12 +55,15 @@ class RequestContext:
         "record",
         "relay",
         "route",
+        "ticket",
     )
     account: Account
     parsed: ParsedRequest
     model: Model
 
     def __init__(self, http: web.BaseRequest, route: Route, relay: Relay, *, key_is_ours: bool) -> None:
+        self.ticket = next(_tickets)
+        """By which the coordinator knows it."""
         self.http = http
         self.route = route
         self.relay = relay
@@ -99,6 +104,13 @@ class RequestContext:
         ids = *map(self.http.headers.get, SESSION_HEADERS), *self.parsed.session_ids
         return list(dict.fromkeys(filter(None, ids)))
 
+    def require_allowed(self, names: Iterable[str | None]) -> None:
+        """A tenant's list of models also holds for the adapters that are named in other ways."""
+        if self.account.models is not None:
+            for name in (*names, *self.http.headers.getall(_ADAPTER_HEADER, ())):
+                if name and not self.account.may_use(name):
+                    raise unknown_model(name)
+
     def effective_cost(self, cost: Cost) -> Cost:
         """What the scheduler is asked for: next to nothing, if the engine is sure to reject the request."""
         if self.parsed.will_be_rejected:
@@ -124,7 +136,6 @@ class RequestContext:
             has_tool_results=self.parsed.has_tool_results,
             committed=committed,
             names=Names(record.request_id, record.key_id, record.session_id),
-            waits=Waits({} if committed else record.waits_s),  # It has some if it is submitted afresh.
         )
 
     def zero_body_priority(self) -> None:
@@ -133,7 +144,7 @@ class RequestContext:
             self.body = with_fields(self.body, {"priority": 0})
 
     def authorization_for(self, backend: Backend) -> str | None:
-        return backend.settings.authorization if self.key_is_ours else self.authorization
+        return backend.view.settings.authorization if self.key_is_ours else self.authorization
 
     def headers_for(self, backend: Backend, rank: int | None = None) -> CIMultiDict[str]:
         """The client's headers, steered to one of the backend's engines if `rank` is given."""
@@ -143,7 +154,7 @@ class RequestContext:
         if self.key_is_ours:
             headers.popall("Authorization", None)
             headers.popall("x-api-key", None)
-            if authorization := backend.settings.authorization:
+            if authorization := backend.view.settings.authorization:
                 headers["Authorization"] = authorization
         claimed_priority = headers.get("x-vllm-priority")
         for name in STEERING_HEADERS:
@@ -186,17 +197,6 @@ class RequestContext:
         if ids := self.session_ids:
             self.record.session_id = public_id(ids[0])
 
-    def note_wait(self, submission: Submission) -> None:
-        """Bring the record up to date with a wait, which may go on."""
-        if not submission.request.committed:
-            self.record.waits_s = submission.request.waits.until(monotonic())
-
-    def note_start(self, start: Start) -> None:
-        record = self.record
-        record.pool, record.would = start.endpoint, record.would or start.would
-        if not start.request.committed:
-            record.sent_s = monotonic() - self.arrived_s
-
     def note_stream(self, progress: Progress) -> None:
         record = self.record
         record.stall_s = max(record.stall_s, progress.worst_gap_s)
@@ -209,38 +209,6 @@ class RequestContext:
             callback()
         else:
             self.outlived_by.add_done_callback(lambda _: callback())
-
-    def note_ended(self, submission: Submission) -> None:
-        """What it used, or one of its parts did, and what the scheduler knew of it."""
-        record, request = self.record, submission.request
-        self.note_wait(submission)
-        record.slo, record.is_background = request.slo, request.is_background
-        record.session_serial = request.session_serial
-        record.is_resident = request.session_endpoint is not None
-        record.sliced_tokens += submission.chunked_tokens
-        record.host_cached_tokens += request.host_tokens
-        record.estimated_cached_tokens += request.cached_tokens
-        if submission.usage is not None:
-            self.note_usage(submission.usage)
-        elif submission.was_admitted:
-            record.uncounted_prompt_tokens += request.cost.prompt_tokens
-            record.estimated_answer_tokens += max(request.events, request.generated_tokens)
-
-    def own_hit(self, submission: Submission, hit_tokens: int) -> int:
-        """The cache hit of a slice or of the request itself, less what its own slices put there."""
-        if not submission.chunked_tokens:
-            return hit_tokens
-        # vLLM tells a response's hit even if it is not set to tell that of a slice.
-        counted = self.record.counted_cached_tokens
-        before = submission.request.cached_tokens if counted is None else counted
-        beyond = hit_tokens - submission.chunked_tokens
-        # No hit covers a prompt's last token, so that of the slice before is still to be counted.
-        return min(before + beyond + 1 if beyond > 0 else before, hit_tokens)
-
-    def note_cached(self, submission: Submission, hit_tokens: int | None) -> None:
-        if hit_tokens is not None:
-            other_parts = (self.record.counted_cached_tokens or 0) if self.merged else 0
-            self.record.counted_cached_tokens = other_parts + self.own_hit(submission, hit_tokens)
 
     def note_usage(self, usage: Usage) -> None:
         if (so_far := self.record.usage) is not None:

@@ -1,39 +1,39 @@
 """A request's life, from top to bottom: route, auth, parse and cost. `forwarding` has the rest.
 
 A client that hangs up cancels its handler wherever it is waiting. Everything that a request holds
-(room for its body, its place in the scheduler, its connection) is therefore held by a `with` block.
+(room for its body, its place in the scheduler, its connection) is therefore held by a `with` block,
+or under its ticket, which is closed however the request ends.
 """
 
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from time import monotonic
 
 from aiohttp import web
 
-from kvgate.backends.fleet import Fleet
-from kvgate.limits.tenants import TenantLimits, Verdict
+from kvgate.coordinator.desk import Desk
+from kvgate.limits.tenants import Verdict
 from kvgate.protocol.dialect import Dialect
 from kvgate.protocol.errors import EngineError, GateError
+from kvgate.protocol.refusals import unknown_model
 from kvgate.routes.table import MODELS, Handling, Route, find_route
-from kvgate.server.body import Intake
-from kvgate.server.connections import Connections
-from kvgate.server.context import RequestContext
-from kvgate.server.deadline import in_time
-from kvgate.server.forwarding import Forwarder
-from kvgate.server.keys import Accounts, BackendKeys
-from kvgate.server.models import ModelCatalog, require_allowed, unknown_model
-from kvgate.server.origins import Origins
-from kvgate.server.passthrough import Passthrough
-from kvgate.server.pricing import LateCount, Pricer
-from kvgate.server.refusals import as_gate_error, error_response
-from kvgate.server.stored import StoredResponses
-from kvgate.telemetry.hub import Telemetry
 from kvgate.telemetry.log import printable
 from kvgate.telemetry.tracing import span_starter
 from kvgate.tokenize.estimator import Estimator
 from kvgate.transport.errors import ClientGone
 from kvgate.transport.relay import Relay
+from kvgate.worker.body import Intake
+from kvgate.worker.connections import Connections
+from kvgate.worker.context import RequestContext
+from kvgate.worker.deadline import in_time
+from kvgate.worker.errors import as_gate_error, error_response
+from kvgate.worker.fleet import Fleet
+from kvgate.worker.forwarding import Forwarder
+from kvgate.worker.keys import Accounts, BackendKeys
+from kvgate.worker.origins import Origins
+from kvgate.worker.passthrough import Passthrough
+from kvgate.worker.pricing import LateCount, Pricer
+from kvgate.worker.stored import StoredResponses
 from kvgate_policies.cost import Cost
 from kvgate_policies.decisions import Reason
 from kvgate_policies.request import Outcome, Request
@@ -43,16 +43,15 @@ class Handler:
     def __init__(
         self,
         *,
+        desk: Desk,
         accounts: Accounts,
         intake: Intake,
         fleet: Fleet,
-        models: ModelCatalog,
         estimator: Estimator,
         stored: StoredResponses,
+        origins: Origins,
         connections: Connections,
         forwarder: Forwarder,
-        limits: TenantLimits,
-        telemetry: Telemetry,
     ) -> None:
         self.accounts = accounts
         self.observing = False
@@ -60,19 +59,17 @@ class Handler:
         self.opened_routes: dict[tuple[str, str], Route] = {}
         self._intake = intake
         self._fleet = fleet
-        self._models = models
+        self._desk = desk
         self._estimator = estimator
         self._stored = stored
         self._connections = connections
         self._forwarder = forwarder
-        self._telemetry = telemetry
         self._backend_keys = BackendKeys()
-        self._limits = limits
-        self._pricer = Pricer(estimator, connections, models)
-        self._origins = Origins()
+        self._pricer = Pricer(estimator, connections, desk)
+        self._origins = origins
         self._start_span = span_starter()
         self._passthrough = Passthrough(
-            fleet, connections, estimator, stored, self._backend_keys, self._origins
+            desk, fleet, connections, estimator, stored, self._backend_keys, origins
         )
 
     async def handle(self, http: web.BaseRequest, *, refusal: GateError | None = None) -> web.StreamResponse:
@@ -96,9 +93,10 @@ class Handler:
         except Exception as error:
             return await self._answer_error(context, as_gate_error(error))
         finally:
-            if route.name:
-                context.record.duration_s = monotonic() - context.arrived_s
-                context.when_over(partial(self._telemetry.finish, context.record))
+            context.record.duration_s = monotonic() - context.arrived_s
+            context.when_over(
+                partial(self._desk.close, context.ticket, context.record if route.name else None)
+            )
 
     async def _serve(self, context: RequestContext) -> web.StreamResponse:
         if context.http.method == "OPTIONS":  # A browser's preflight has no key, and the engine sets CORS.
@@ -107,39 +105,37 @@ class Handler:
         if context.route is MODELS and (len(self._fleet.backends) > 1 or context.account.models is not None):
             return await self._passthrough.list_models(context)
 
-        with ExitStack() as held:
-            with self._intake.upload(context.http) as upload:
-                context.body = await upload.read()
-                if context.route.handling is not Handling.SCHEDULED:
-                    return await self._passthrough.forward(context)
-                await in_time(context, upload.wait_to_parse())
-                try:
-                    await in_time(context, self._parse(context))
-                except GateError:
-                    if not self.observing or context.account.models is not None:
-                        raise
-                    return await self._passthrough.forward(context)
-                await in_time(context, self._check_access(context))
-                estimate = self._pricer.estimate(context)
-                await self._limit_request(context, held)
-                request, count_later = await self._price(context, estimate)
-
-            await self._limit_tokens(context, request.cost)
+        with self._intake.upload(context.http) as upload:
+            context.body = await upload.read()
+            if context.route.handling is not Handling.SCHEDULED:
+                return await self._passthrough.forward(context)
+            await in_time(context, upload.wait_to_parse())
             try:
-                if count_later is not None:
-                    return await self._forwarder.forward_while_counting(context, request, count_later)
-                return await self._forwarder.forward(context, request)
-            except GateError as error:
-                if error.code != Reason.MODEL_GONE or context.merged:
+                await in_time(context, self._parse(context))
+            except GateError:
+                if not self.observing or context.account.models is not None:
                     raise
-            return await self._forward_afresh(context)
+                return await self._passthrough.forward(context)
+            await in_time(context, self._check_access(context))
+            estimate = self._pricer.estimate(context)
+            await self._limit_request(context)
+            request, count_later = await self._price(context, estimate)
+
+        await self._limit_tokens(context, request.cost)
+        try:
+            if count_later is not None:
+                return await self._forwarder.forward_while_counting(context, request, count_later)
+            return await self._forwarder.forward(context, request)
+        except GateError as error:
+            if error.code != Reason.MODEL_GONE or context.merged:
+                raise
+        return await self._forward_afresh(context)
 
     async def _forward_afresh(self, context: RequestContext) -> web.StreamResponse:
         """Its backend came back with another model, so it gets what a new request would."""
         await self._parse(context)
         await self._check_access(context)
         request = context.scheduler_request(await self._pricer.count(context), context.body)
-        request.is_promised = context.relay.started  # An opened stream keeps its promise.
         return await self._forwarder.forward(context, request)
 
     async def _authenticate(self, context: RequestContext) -> None:
@@ -159,8 +155,8 @@ class Handler:
         if self._keys_may_differ(context) and (locked := self._fleet.awaiting_key(parsed.model)):
             # A backend that wants a key lists its models only once a client's key has opened it.
             await self._backend_keys.accepting(context.authorization, locked)
-        require_allowed(context, (parsed.model, *parsed.named_adapters))
-        context.model = await self._models.find(parsed.model)
+        context.require_allowed((parsed.model, *parsed.named_adapters))
+        context.model = await self._fleet.find_model(parsed.model)
         if not context.account.may_use(context.model.name):
             raise unknown_model(parsed.model or "")
         if context.route.parse_on_sglang and not context.model.is_vllm:
@@ -184,18 +180,20 @@ class Handler:
     def _keys_may_differ(self, context: RequestContext) -> bool:
         return not context.key_is_ours and len(self._fleet.backends) > 1
 
-    async def _limit_request(self, context: RequestContext, held: ExitStack) -> None:
+    async def _limit_request(self, context: RequestContext) -> None:
         if any((tenant := context.account.tenant).limits):
-            held.callback(context.when_over, partial(self._limits.leave, context, context.record))
-            observing = self.observing
-            verdict = await self._limits.enter_request(context, tenant, observing=observing)
-            _obey(context, verdict, observing=observing)
+            self._obey(context, await self._desk.enter_request(context.ticket, tenant))
 
     async def _limit_tokens(self, context: RequestContext, cost: Cost) -> None:
         if context.account.tenant.limits.tokens_per_minute is not None:
-            observing = self.observing
-            verdict = await self._limits.enter_tokens(context, cost, observing=observing)
-            _obey(context, verdict, observing=observing)
+            self._obey(context, await self._desk.enter_tokens(context.ticket, cost))
+
+    def _obey(self, context: RequestContext, verdict: Verdict) -> None:
+        context.limit_headers = verdict.headers
+        if verdict.refusal is not None:
+            if not self.observing:
+                raise GateError.from_refusal(verdict.refusal)
+            context.record.would = verdict.refusal.reason
 
     async def _price(
         self, context: RequestContext, estimate: Cost | None
@@ -205,9 +203,8 @@ class Handler:
             request = context.scheduler_request(estimate, context.body)
             if estimate.exact:
                 return request, None
-            if request.tenant.limits.tokens_per_minute is None and self._forwarder.can_start_uncounted(
-                request
-            ):
+            has_token_limit = request.tenant.limits.tokens_per_minute is not None
+            if not has_token_limit and await self._forwarder.can_start_uncounted(request):
                 return request, partial(self._pricer.count, context)
         cost, count_later = await in_time(context, self._pricer.count_or_defer(context))
         return context.scheduler_request(cost, context.body), count_later
@@ -226,14 +223,6 @@ class Handler:
         if relay.started:
             return await relay.fail(error.event(dialect))
         return error_response(context.http, error, dialect, context.own_headers())
-
-
-def _obey(context: RequestContext, verdict: Verdict, *, observing: bool) -> None:
-    context.limit_headers = verdict.headers
-    if verdict.refusal is not None:
-        if not observing:
-            raise GateError.from_refusal(verdict.refusal)
-        context.record.would = verdict.refusal.reason
 
 
 def _route_of(http: web.BaseRequest, opened: dict[tuple[str, str], Route]) -> Route | None:

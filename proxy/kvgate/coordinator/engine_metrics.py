@@ -7,15 +7,11 @@ so a full pair would look idle. Those two gauges are corrected, and every other 
 import re
 from collections.abc import Mapping
 
-from aiohttp import web
-
 from kvgate.backends.control import BackendError
 from kvgate.backends.fleet import Fleet
-from kvgate.protocol.dialect import Dialect
-from kvgate.server.refusals import error_response, no_backend
+from kvgate.protocol.refusals import no_backend
 from kvgate.telemetry.hub import Telemetry
 
-_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _GAUGE = re.compile(
     rb"(?P<series>\n(?:(?P<waiting>vllm:num_requests_waiting|sglang:num_queue_reqs|sglang:num_requests_waiting)"
     rb"|vllm:kv_cache_usage_perc|vllm:gpu_cache_usage_perc|sglang:token_usage)(?:\{.*\})?[ \t]+)"
@@ -26,23 +22,22 @@ _ONE_PRIORITY = re.compile(rb'[{,]priority="[^"]')
 """SGLang's line for one priority is part of a total that has a line of its own."""
 
 
-async def engine_metrics(http: web.BaseRequest, fleet: Fleet, telemetry: Telemetry) -> web.Response:
-    """The config allows this only with one backend."""
+async def engine_metrics(fleet: Fleet, telemetry: Telemetry) -> tuple[int, bytes]:
+    """The status and the page. The config allows this only with one backend."""
     (backend,) = fleet.configured
     try:
         if not (backend.up and (adapter := backend.monitor.adapter)):
             raise BackendError("it cannot serve")
         reply = await adapter.control.get("/metrics")
     except BackendError:
-        return error_response(http, no_backend(), Dialect.OPENAI)
+        raise no_backend() from None
     report = telemetry.snapshot().report
     usage = {
         pool.pool.engine: pool.committed_tokens / pool.pool_tokens
         for pool in report.pools
         if pool.pool.backend == backend.name
     }
-    page = corrected(reply.body, sum(each.requests for each in report.queue.values()), usage)
-    return web.Response(status=reply.status, body=page, headers={"Content-Type": _CONTENT_TYPE})
+    return reply.status, corrected(reply.body, sum(each.requests for each in report.queue.values()), usage)
 
 
 def corrected(page: bytes, waiting: int, usage: Mapping[int, float]) -> bytes:

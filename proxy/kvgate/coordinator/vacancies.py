@@ -5,7 +5,6 @@ from contextlib import suppress
 from random import uniform
 from time import monotonic
 
-from kvgate.backends.backend import Backend
 from kvgate_policies.request import Request, Wait
 
 _FIRST_PAUSE_S = 1.0
@@ -15,9 +14,9 @@ class Vacancies:
     """A request keeps its reservation meanwhile, so the scheduler sends no other in its place."""
 
     def __init__(self) -> None:
-        self._waiting: dict[asyncio.Event, Backend] = {}
+        self._waiting: dict[asyncio.Event, str] = {}
 
-    async def wait(self, backend: Backend, request: Request) -> bool:
+    async def wait(self, backend: str, request: Request) -> bool:
         """Until a request ends there. False if this one's time to wait runs out first.
 
         The gate does not see every ending, so it also tries again after a pause that doubles.
@@ -32,10 +31,10 @@ class Vacancies:
             self._waiting.pop(vacancy, None)
         return monotonic() < request.estimate.expires_s
 
-    def note(self, backend: Backend) -> None:
+    def note(self, backend: str) -> None:
         """A request has left this backend, so the one that has waited longest for it may try."""
         for vacancy, awaited in self._waiting.items():
-            if awaited is backend:
+            if awaited == backend:
                 del self._waiting[vacancy]
                 vacancy.set()
                 return

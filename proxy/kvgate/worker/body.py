@@ -38,11 +38,15 @@ class Intake:
         self._overdrawn_by: Upload | None = None
         self._freed = asyncio.Event()
 
+    @property
+    def _room_bytes(self) -> float:
+        return self.settings.max_reading_bytes / self.settings.workers
+
     def upload(self, http: web.BaseRequest) -> "Upload":
         return Upload(self, http)
 
     async def wait_for_room(self, upload: "Upload") -> None:
-        while self.held_bytes > self.settings.max_reading_bytes and self._overdrawn_by is not upload:
+        while self.held_bytes > self._room_bytes and self._overdrawn_by is not upload:
             if self._overdrawn_by is None:
                 self._overdrawn_by = upload
             else:
@@ -51,7 +55,7 @@ class Intake:
 
     async def take_room_to_parse(self, body_bytes: int) -> None:
         async with self._line_to_parse:
-            while self.parsed_bytes > _PARSED_SHARE * self.settings.max_reading_bytes:
+            while self.parsed_bytes > _PARSED_SHARE * self._room_bytes:
                 self._freed.clear()
                 await self._freed.wait()
             self.parsed_bytes += body_bytes

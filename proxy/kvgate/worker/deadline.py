@@ -7,7 +7,7 @@ from time import monotonic
 from typing import TypeVar
 
 from kvgate.protocol.errors import GateError
-from kvgate.server.context import RequestContext
+from kvgate.worker.context import RequestContext
 from kvgate_policies.decisions import Reason
 from kvgate_policies.tuning import CLIENT_TIMEOUT_SHARE
 

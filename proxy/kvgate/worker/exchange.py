@@ -6,27 +6,25 @@ from time import monotonic
 
 from cachetools import LRUCache
 
-from kvgate.backends.backend import Backend, Fault
+from kvgate.backends.backend import Fault
 from kvgate.backends.settings import EngineKind
+from kvgate.protocol.refusals import cut_by_shutdown
 from kvgate.routes import own_usage
 from kvgate.routes.hidden_usage import Fingerprint, UsageHider
 from kvgate.routes.loose import with_fields
 from kvgate.routes.usage import says_queue_is_full, status_in_stream
-from kvgate.server.connections import Connections
-from kvgate.server.context import RequestContext
-from kvgate.server.engine_intervals import EngineIntervals
-from kvgate.server.parts import PartRelay
-from kvgate.server.refusals import cut_by_shutdown
-from kvgate.server.stored import StoredResponses
-from kvgate.server.submission import Submission
-from kvgate.server.vacancies import Vacancies
 from kvgate.tokenize.estimator import Estimator
 from kvgate.transport.errors import Broken, ClientGone, EngineFull, Rejected
 from kvgate.transport.progress import Progress
 from kvgate.transport.relay import Edit, Relay
 from kvgate.transport.reply import Reply
+from kvgate.worker.connections import Connections
+from kvgate.worker.context import RequestContext
+from kvgate.worker.fleet import Backend
+from kvgate.worker.parts import PartRelay
+from kvgate.worker.stored import StoredResponses
+from kvgate.worker.submission import Submission, Submissions
 from kvgate_policies.admission.scratch import is_current_vllm
-from kvgate_policies.driver import Driver
 from kvgate_policies.request import Outcome
 
 _MAX_FINGERPRINTS = 4096
@@ -34,14 +32,16 @@ _MAX_FINGERPRINTS = 4096
 
 class Exchanges:
     def __init__(
-        self, driver: Driver, connections: Connections, estimator: Estimator, stored: StoredResponses
+        self,
+        submissions: Submissions,
+        connections: Connections,
+        estimator: Estimator,
+        stored: StoredResponses,
     ) -> None:
         self.stopped = False
         """The time to drain is over, so a broken exchange is the gate's own doing."""
         self.background_responses: set[asyncio.Task[None]] = set()
-        self.vacancies = Vacancies()
-        self.engine_intervals = EngineIntervals()
-        self._driver = driver
+        self._submissions = submissions
         self._connections = connections
         self._estimator = estimator
         self._stored = stored
@@ -57,22 +57,18 @@ class Exchanges:
         *,
         may_resend: bool = False,
     ) -> Outcome:
-        request = submission.request
-
-        def count_events(events: int) -> None:
-            request.events += events
-
-        progress = Progress(context.route.dialect, partial(self._driver.first_token, request), count_events)
+        on_first_token = partial(self._submissions.begin_stream, submission)
+        progress = Progress(context.route.dialect, on_first_token, submission.count_events)
         hider = self._usage_hider(context, backend)
         body = self._body_for(context, submission, asks_for_usage=hider is not None)
         is_accepted = False
-        backend.sent(request, context.fingerprint)
+        backend.open_requests += 1
         try:
             with await self._connections.send(context, backend, rank, "POST", context.target, body) as reply:
                 context.record.status, is_accepted = reply.status, reply.status == 200
-                progress.time_keep_alives(monotonic(), partial(self.engine_intervals.note, backend))
+                progress.time_keep_alives(monotonic(), backend.note_keep_alive)
                 try:
-                    edit = _edit_for(context, submission, reply, hider)
+                    edit = _edit_for(submission, reply, hider)
                     await relay.carry(reply, context.explanation(), progress, edit, may_resend=may_resend)
                 except (asyncio.CancelledError, ClientGone):
                     # The SDKs hang up as soon as they have the last event, and that is no cancellation.
@@ -82,7 +78,7 @@ class Exchanges:
             self._settle(context, submission, backend, reply, relay.tail)
             return submission.outcome
         except EngineFull:
-            is_accepted, submission.was_admitted = False, bool(submission.chunked_tokens)
+            is_accepted, submission.was_admitted = False, bool(submission.sliced_tokens)
             context.record.status, context.record.pool = 200 if context.relay.started else None, None
             raise
         except Rejected as error:
@@ -94,10 +90,10 @@ class Exchanges:
             submission.outcome = report_error(backend, None)
             raise
         finally:
-            backend.ended(request, submission.outcome)
+            backend.open_requests -= 1
+            self._submissions.end_exchange(submission, was_accepted=is_accepted)
             context.note_stream(progress)
             if is_accepted:
-                self.vacancies.note(backend)
                 self._note_stored_response(context, submission, backend)
 
     def _body_for(self, context: RequestContext, submission: Submission, *, asks_for_usage: bool) -> bytes:
@@ -116,7 +112,7 @@ class Exchanges:
         ):
             return None
         moves_fingerprint = info.kind is EngineKind.VLLM and is_current_vllm(info.version)
-        life = backend.name, backend.health.restarts
+        life = backend.name, backend.view.restarts
         return UsageHider(self._fingerprints.setdefault(life, Fingerprint()) if moves_fingerprint else None)
 
     def _settle(
@@ -139,10 +135,9 @@ class Exchanges:
         submission.outcome = Outcome.COMPLETED
         if (counts := context.route.read_usage(tail)) is not None:
             submission.usage = counts.usage
-            context.note_cached(submission, counts.cached_tokens)
+            submission.note_cached(counts.cached_tokens)
             if context.record.parts == 1:
-                stored_id = context.route.read_stored_id(context.relay.opening)
-                self._estimator.learn(context.parsed, context.model, counts.usage, stored_id)
+                self._estimator.learn(context.parsed, context.model, counts.usage)
 
     def _note_stored_response(
         self, context: RequestContext, submission: Submission, backend: Backend
@@ -150,7 +145,7 @@ class Exchanges:
         """Remember where it is. A background one keeps its blocks for as long as the engine works on it."""
         if (response_id := context.route.read_stored_id(context.relay.opening)) is None:
             return
-        self._stored.remember(response_id, backend)
+        self._stored.remember(response_id, backend, submission.usage)
         if context.parsed.background:
             following = asyncio.create_task(self._follow(context, submission, response_id, backend))
             keep_until_done(following, self.background_responses)
@@ -165,17 +160,15 @@ class Exchanges:
             submission.outcome, submission.usage = Outcome.COMPLETED, usage
 
 
-def _edit_for(
-    context: RequestContext, submission: Submission, reply: Reply, hider: Edit | None
-) -> Edit | None:
+def _edit_for(submission: Submission, reply: Reply, hider: Edit | None) -> Edit | None:
     """What keeps the gate's own doings out of a reply."""
     if reply.status != 200:
         return None
-    if not submission.chunked_tokens:
+    if not submission.sliced_tokens:
         return hider if reply.is_event_stream else None
     if not reply.is_event_stream:
-        return partial(own_usage.in_body, partial(context.own_hit, submission))
-    correct = partial(own_usage.in_events, partial(context.own_hit, submission))
+        return partial(own_usage.in_body, submission.own_hit)
+    correct = partial(own_usage.in_events, submission.own_hit)
     return (lambda events: hider(correct(events))) if hider else correct
 
 

@@ -1,32 +1,31 @@
 """Requests that never meet the scheduler: they cost no GPU work, or the operator has opened their route."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from random import uniform
 
 import msgspec
 from aiohttp import web
 
 from kvgate.backends.adapter import Card
-from kvgate.backends.backend import Backend
-from kvgate.backends.fleet import Fleet, model_cards
+from kvgate.backends.roster import model_cards
+from kvgate.coordinator.desk import Desk
 from kvgate.protocol.errors import GateError
-from kvgate.routes.table import MODEL, MODELS, Handling, Route, model_id, stored_response_id
-from kvgate.server.connections import Connections
-from kvgate.server.context import RequestContext
-from kvgate.server.keys import BackendKeys
-from kvgate.server.models import require_allowed, unknown_model
-from kvgate.server.origins import Origins
-from kvgate.server.refusals import no_backend
-from kvgate.server.stored import StoredResponses
+from kvgate.protocol.refusals import no_backend, unknown_model
+from kvgate.routes.table import MODEL, MODELS, Handling, model_id, stored_response_id
 from kvgate.tokenize.estimator import Estimator
+from kvgate.worker.connections import Connections
+from kvgate.worker.context import RequestContext
+from kvgate.worker.fleet import Backend, Fleet
+from kvgate.worker.keys import BackendKeys
+from kvgate.worker.origins import Origins
+from kvgate.worker.stored import StoredResponses
 from kvgate_policies.request import Outcome
 
 
 class Passthrough:
     def __init__(
         self,
+        desk: Desk,
         fleet: Fleet,
         connections: Connections,
         estimator: Estimator,
@@ -34,13 +33,13 @@ class Passthrough:
         keys: BackendKeys,
         origins: Origins,
     ) -> None:
+        self._desk = desk
         self._fleet = fleet
         self._connections = connections
         self._estimator = estimator
         self._stored = stored
         self._keys = keys
         self._origins = origins
-        self._in_flight: Counter[tuple[str, str]] = Counter()
 
     async def list_models(self, context: RequestContext) -> web.Response:
         return self._json(
@@ -57,7 +56,7 @@ class Passthrough:
     async def _cards(self, context: RequestContext, backends: Sequence[Backend]) -> list[Card]:
         """The models of those that are open to the client."""
         backends = await self._open_to(context, backends)
-        await self._fleet.refresh_models()
+        await self._desk.refresh_models()
         if not (cards := model_cards(backends)):
             raise no_backend()
         if "Origin" in context.http.headers:  # A plain GET has had no preflight to learn from.
@@ -74,23 +73,11 @@ class Passthrough:
         """Carry a backend's reply to the client. If no backend has what is asked for, one of them says so."""
         if context.route is MODEL:
             return await self._describe_model(context)
-        with self._slot(context.route):
-            return await self._carry(context)
-
-    @contextmanager
-    def _slot(self, route: Route) -> Iterator[None]:
-        key, limit = (route.method, route.path), route.max_in_flight
-        if limit is None:
-            yield
-            return
-        if self._in_flight[key] >= limit:
+        route, limit = (context.route.method, context.route.path), context.route.max_in_flight
+        if limit is not None and not await self._desk.enter_route(context.ticket, route, limit):
             message = f"This route takes {limit} requests at once (routes.max_in_flight). Retry shortly."
             raise GateError(429, "route_busy", message, {"max_in_flight": limit}, uniform(1, 3))
-        self._in_flight[key] += 1
-        try:
-            yield
-        finally:
-            self._in_flight[key] -= 1
+        return await self._carry(context)
 
     async def _carry(self, context: RequestContext) -> web.StreamResponse:
         http = context.http
@@ -128,7 +115,7 @@ class Passthrough:
                 if not serving:
                     raise unknown_model(model)
             return serving or everyone
-        require_allowed(context, [model])
+        context.require_allowed([model])
         # A request that names no model must not be answered by another tenant's.
         return list(
             dict.fromkeys(

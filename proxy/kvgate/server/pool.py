@@ -1,0 +1,195 @@
+"""Keeps a gate's worker processes running, and hands each new connection to one of them.
+
+The kernel could share a port among them, but it would spread a balancer's few connections unevenly, and
+go on giving new ones to a worker that is stuck.
+"""
+
+import asyncio
+import logging
+import os
+import pickle
+import secrets
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Self
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvgate.config.errors import ConfigError
+from kvgate.config.schema import Config
+from kvgate.coordinator.coordinator import Coordinator
+from kvgate.coordinator.desk import Desk
+from kvgate.server.channel import Channel, ChannelClosed
+from kvgate.server.worker_process import ChildWorker, Vitals
+from kvgate.tokenize import memo
+from kvgate.worker.keys import Accounts
+from kvgate.worker.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+_COMMAND = sys.executable, "-P", "-c", "from kvgate.server.worker_process import main; main()"
+_CHECK_EVERY_S = 1.0
+_STUCK_S = 30.0
+"""A worker that is silent for so long is replaced, since its requests hold room that others need."""
+_MAX_UNTAKEN = 64
+_PAUSE_S = 0.01
+
+
+@dataclass(eq=False)
+class _Child:
+    worker: ChildWorker
+    hand_offs: socket.socket
+    vitals: Vitals | None = None
+    """None until it has started."""
+    untaken: int = 0
+    """Connections that it was handed, and has not been heard to have."""
+    handed_s: float = 0.0
+    was_handed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class WorkerPool(Collector):
+    """Use it in `async with`. Leaving kills the workers, so `stop` them first."""
+
+    def __init__(self, coordinator: Coordinator, config: Config, accounts: Accounts) -> None:
+        self.settings = config, accounts
+        """What a new worker starts with."""
+        self._coordinator = coordinator
+        self._children: dict[int, _Child] = {}
+        self._restarts = 0
+        self._all_started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        # Prefixes and sessions are known by their hashes, so every worker must hash alike.
+        self._environ = os.environ | {"PYTHONHASHSEED": str(1 + secrets.randbelow(2**32 - 1))}
+        self._environ["OPENBLAS_NUM_THREADS"] = "1"  # Or numpy starts a thread for each core in each.
+
+    async def __aenter__(self) -> Self:
+        self._memo = memo.create_shared()
+        self._keepers = [asyncio.create_task(self._keep(n)) for n in range(self.settings[0].server.workers)]
+        try:
+            await self._all_started
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        await asyncio.wait(self._keepers)
+        os.close(self._memo)
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [child.worker for child in self._children.values()]
+
+    async def accept(self, port: socket.socket) -> None:
+        """Until cancelled. While no worker can take a connection, it stays in the kernel's backlog."""
+        loop = asyncio.get_running_loop()
+        while True:
+            try:
+                connection, _ = await loop.sock_accept(port)
+            except OSError:  # The client has left already, or descriptors are short.
+                await asyncio.sleep(_PAUSE_S)
+                continue
+            with connection:
+                while not self._hand_over(connection):  # noqa: ASYNC110
+                    await asyncio.sleep(_PAUSE_S)
+
+    def _hand_over(self, connection: socket.socket) -> bool:
+        loads = {
+            child: (child.untaken, child.vitals.connections, child.handed_s)
+            for child in self._children.values()
+            if child.vitals and child.untaken < _MAX_UNTAKEN
+        }
+        for child in sorted(loads, key=loads.__getitem__):
+            with suppress(OSError):
+                socket.send_fds(child.hand_offs, [b"."], [connection.fileno()])
+                child.untaken, child.handed_s = child.untaken + 1, monotonic()
+                child.was_handed.set()
+                return True
+        return False
+
+    async def _keep(self, number: int) -> None:
+        while True:
+            try:
+                ending = await self._run(number)
+            except OSError as error:
+                ending = f"could not be started: {error.strerror}"
+            if not self._all_started.done():
+                self._all_started.set_exception(ConfigError("server.workers", f"a worker {ending}"))
+                return
+            logger.error("Worker %d %s.", number, ending)
+            if self._coordinator.draining:
+                return
+            self._restarts += 1
+            await asyncio.sleep(_CHECK_EVERY_S)
+
+    async def _run(self, number: int) -> str:
+        """One worker's whole life. Says how it ended."""
+        with ExitStack() as ours:
+            with ExitStack() as theirs:
+                pairs = [socket.socketpair() for _ in range(2)]
+                channel_end, hand_offs = (ours.enter_context(pair[0]) for pair in pairs)
+                inherited = [*(theirs.enter_context(pair[1]).fileno() for pair in pairs), self._memo]
+                process = await asyncio.create_subprocess_exec(
+                    *_COMMAND,
+                    *map(str, inherited),
+                    stdin=asyncio.subprocess.PIPE,
+                    stdout=asyncio.subprocess.DEVNULL,
+                    pass_fds=inherited,
+                    env=self._environ,
+                    start_new_session=True,  # Ctrl-C is for the main process.
+                )
+            hand_offs.setblocking(False)
+            channel = Channel()
+            child = self._children[number] = _Child(channel.stand_in(ChildWorker), hand_offs)
+            desk = Desk(self._coordinator)
+            desk.attach(child.worker)
+            try:
+                assert process.stdin is not None
+                process.stdin.write(pickle.dumps(self.settings))
+                await channel.open(socket.socket(fileno=channel_end.detach()), desk)
+                await self._watch(child, channel)
+            except TimeoutError:
+                return f"gave no sign of life for {_STUCK_S:g} s"
+            finally:
+                del self._children[number]
+                channel.close()
+                desk.abandon()
+                with suppress(ProcessLookupError):
+                    process.kill()
+                status = await process.wait()
+        return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+    async def _watch(self, child: _Child, channel: Channel) -> None:
+        """Until its channel closes. Each answer also confirms the connections that it was handed."""
+        channel.closed.add_done_callback(lambda _: child.was_handed.set())
+        with suppress(ChannelClosed):
+            while True:
+                child.was_handed.clear()
+                handed = child.untaken
+                async with asyncio.timeout(_STUCK_S):
+                    child.vitals = await child.worker.vitals()
+                child.untaken -= handed
+                started = sum(each.vitals is not None for each in self._children.values())
+                if started == len(self._keepers) and not self._all_started.done():
+                    self._all_started.set_result(None)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_CHECK_EVERY_S):
+                        await child.was_handed.wait()
+
+    def collect(self) -> Iterator[Metric]:
+        cpu = CounterMetricFamily("kvgate_worker_cpu_seconds", "CPU time of each worker.", labels=["worker"])
+        connections = GaugeMetricFamily(
+            "kvgate_worker_connections", "Clients' connections to each worker.", labels=["worker"]
+        )
+        for number, child in sorted(self._children.items()):
+            if child.vitals:
+                cpu.add_metric([str(number)], child.vitals.cpu_s)
+                connections.add_metric([str(number)], child.vitals.connections)
+        yield from (cpu, connections)
+        yield CounterMetricFamily("kvgate_worker_restarts", "Workers that were replaced.", self._restarts)
