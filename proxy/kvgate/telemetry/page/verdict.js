@@ -58,7 +58,7 @@ function room(pools) {
 function service(status) {
   const minute = status.last_minute;
   const onTime = minute.on_time - minute.unjudged;
-  if (!status.has_levels && !onTime && !minute.late) return ["Longest wait", duration(oldestWait(status))];
+  if (!status.has_levels && !onTime && !minute.late) return ["Longest wait", duration(longestWait(status))];
   const judged = ended(minute) - minute.unjudged;
   return ["On time", judged ? percent(onTime / judged) : "–"];
 }
