@@ -8,7 +8,7 @@ adds nothing and each sidecar adds its own part.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -48,6 +48,9 @@ class _Refused(NamedTuple):
     retry_after_s: float
     lease_tokens: int
 
+    def has_given_up(self, now_s: float) -> bool:
+        return now_s > self.at_s + 2 * self.retry_after_s
+
 
 @dataclass(slots=True)
 class _Traffic:
@@ -82,7 +85,7 @@ class Demand:
         traffic = self._traffic[request.model]
         refused = traffic.refused.pop(likeness(request), None) if traffic.refused else None
         # A retry is no more work. A like request that comes much sooner than was told is another client's.
-        if refused and refused.retry_after_s / 2 <= now_s - refused.at_s <= 2 * refused.retry_after_s:
+        if refused and now_s >= refused.at_s + refused.retry_after_s / 2 and not refused.has_given_up(now_s):
             return
         traffic.work.add(request.estimate.engine_s, now_s)
         if request.estimate.line is Line.TURN:
@@ -135,6 +138,8 @@ def _session_room(endpoint: Endpoint) -> float:
 def _add_needs(
     needs: Mapping[Endpoint, _Need], traffic: _Traffic, waiting: Sequence[Request], active: int, now_s: float
 ) -> None:
+    for key in [key for key, each in traffic.refused.items() if each.has_given_up(now_s)]:
+        del traffic.refused[key]
     held_tokens = [each.estimate.lease_tokens for each in waiting if each.estimate.line.lacks_room]
     turned_away_tokens = [
         each.lease_tokens
@@ -171,5 +176,9 @@ def waiting_for_capacity(queued: Collection[Request]) -> list[Request]:
 def _in_backends(endpoints: Sequence[Endpoint], needs: Mapping[Endpoint, _Need]) -> float:
     """A backend is what an operator adds, however many data-parallel ranks it has."""
     ranks = Counter(each.id.backend for each in endpoints)
-    parts = [[need / ranks[each.id.backend] for need in astuple(needs[each])] for each in endpoints]
-    return max(map(math.fsum, zip(*parts, strict=True)))
+    parts = [(needs[each], ranks[each.id.backend]) for each in endpoints]
+    return max(
+        math.fsum(need.time / size for need, size in parts),
+        math.fsum(need.cache / size for need, size in parts),
+        math.fsum(need.queue / size for need, size in parts),
+    )
