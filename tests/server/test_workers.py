@@ -40,7 +40,7 @@ def processes():
 
 
 def connections(gate):
-    return sorted(child.vitals.connections for child in gate._pool._children.values() if child.vitals)
+    return sorted(vitals.connections for vitals in gate._pool.metrics.vitals.values())
 
 
 def worker_of(writer):

@@ -9,6 +9,7 @@ import pytest
 from kvgate.telemetry.log import OTHERS
 from kvgate.telemetry.settings import LogSettings
 from kvgate.telemetry.traffic_metrics import MAX_TENANTS, MAX_TIMED_PAIRS
+from kvgate.telemetry.worker_metrics import Vitals, WorkerMetrics
 from kvgate_policies.cost import Cost, Prompt
 from kvgate_policies.decisions import Reason
 from kvgate_policies.request import Outcome, Usage, Wait
@@ -144,6 +145,8 @@ async def test_a_tenants_name_cannot_break_the_page(observed, admin):
 
 def test_the_docs_list_every_metric_with_its_type_and_labels(observed):
     observed.telemetry.limit_store_is_up = lambda: True
+    observed.telemetry.registry.register(workers := WorkerMetrics())
+    workers.vitals[0] = Vitals(1, 0.5)
     observed.finish(would=Wait.MEMORY)
     observed.finish(REFUSED)
     exported = {

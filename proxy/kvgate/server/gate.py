@@ -118,7 +118,8 @@ class Gate:
         server = await bind(asyncio.Protocol, self.config.server.host, self.config.server.port, "--port")
         cleanup.callback(server.close)
         self._pool = WorkerPool(self._coordinator, self.config, self._accounts)
-        self.telemetry.registry.register(await cleanup.enter_async_context(self._pool))
+        await cleanup.enter_async_context(self._pool)
+        self.telemetry.registry.register(self._pool.metrics)
         cleanup.push_async_callback(self._stop_workers)
         for bound in server.sockets:
             port = cleanup.enter_context(bound.dup())

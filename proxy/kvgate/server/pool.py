@@ -11,21 +11,18 @@ import pickle
 import secrets
 import socket
 import sys
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Self
-
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from kvgate.config.errors import ConfigError
 from kvgate.config.schema import Config
 from kvgate.coordinator.coordinator import Coordinator
 from kvgate.coordinator.desk import Desk
 from kvgate.server.channel import Channel, ChannelClosed
-from kvgate.server.worker_process import ChildWorker, Vitals
+from kvgate.server.worker_process import ChildWorker
+from kvgate.telemetry.worker_metrics import WorkerMetrics
 from kvgate.tokenize import memo
 from kvgate.worker.keys import Accounts
 from kvgate.worker.worker import Worker
@@ -44,15 +41,13 @@ _PAUSE_S = 0.01
 class _Child:
     worker: ChildWorker
     hand_offs: socket.socket
-    vitals: Vitals | None = None
-    """None until it has started."""
     untaken: int = 0
     """Connections that it was handed, and has not been heard to have."""
     handed_s: float = 0.0
     was_handed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class WorkerPool(Collector):
+class WorkerPool:
     """Use it in `async with`. Leaving kills the workers, so `stop` them first."""
 
     def __init__(self, coordinator: Coordinator, config: Config, accounts: Accounts) -> None:
@@ -60,7 +55,7 @@ class WorkerPool(Collector):
         """What a new worker starts with."""
         self._coordinator = coordinator
         self._children: dict[int, _Child] = {}
-        self._restarts = 0
+        self.metrics = WorkerMetrics()
         self._all_started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # Prefixes and sessions are known by their hashes, so every worker must hash alike.
         self._environ = os.environ | {"PYTHONHASHSEED": str(1 + secrets.randbelow(2**32 - 1))}
@@ -101,9 +96,9 @@ class WorkerPool(Collector):
 
     def _hand_over(self, connection: socket.socket) -> bool:
         loads = {
-            child: (child.untaken, child.vitals.connections, child.handed_s)
-            for child in self._children.values()
-            if child.vitals and child.untaken < _MAX_UNTAKEN
+            child: (child.untaken, vitals.connections, child.handed_s)
+            for number, vitals in self.metrics.vitals.items()
+            if (child := self._children[number]).untaken < _MAX_UNTAKEN
         }
         for child in sorted(loads, key=loads.__getitem__):
             with suppress(OSError):
@@ -125,7 +120,7 @@ class WorkerPool(Collector):
             logger.error("Worker %d %s.", number, ending)
             if self._coordinator.draining:
                 return
-            self._restarts += 1
+            self.metrics.restarts += 1
             await asyncio.sleep(_CHECK_EVERY_S)
 
     async def _run(self, number: int) -> str:
@@ -153,11 +148,12 @@ class WorkerPool(Collector):
                 assert process.stdin is not None
                 process.stdin.write(pickle.dumps(self.settings))
                 await channel.open(socket.socket(fileno=channel_end.detach()), desk)
-                await self._watch(child, channel)
+                await self._watch(number, channel)
             except TimeoutError:
                 return f"gave no sign of life for {_STUCK_S:g} s"
             finally:
                 del self._children[number]
+                self.metrics.vitals.pop(number, None)
                 channel.close()
                 desk.abandon()
                 with suppress(ProcessLookupError):
@@ -165,31 +161,19 @@ class WorkerPool(Collector):
                 status = await process.wait()
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
-    async def _watch(self, child: _Child, channel: Channel) -> None:
+    async def _watch(self, number: int, channel: Channel) -> None:
         """Until its channel closes. Each answer also confirms the connections that it was handed."""
+        child = self._children[number]
         channel.closed.add_done_callback(lambda _: child.was_handed.set())
         with suppress(ChannelClosed):
             while True:
                 child.was_handed.clear()
                 handed = child.untaken
                 async with asyncio.timeout(_STUCK_S):
-                    child.vitals = await child.worker.vitals()
+                    self.metrics.vitals[number] = await child.worker.vitals()
                 child.untaken -= handed
-                started = sum(each.vitals is not None for each in self._children.values())
-                if started == len(self._keepers) and not self._all_started.done():
+                if len(self.metrics.vitals) == len(self._keepers) and not self._all_started.done():
                     self._all_started.set_result(None)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_CHECK_EVERY_S):
                         await child.was_handed.wait()
-
-    def collect(self) -> Iterator[Metric]:
-        cpu = CounterMetricFamily("kvgate_worker_cpu_seconds", "CPU time of each worker.", labels=["worker"])
-        connections = GaugeMetricFamily(
-            "kvgate_worker_connections", "Clients' connections to each worker.", labels=["worker"]
-        )
-        for number, child in sorted(self._children.items()):
-            if child.vitals:
-                cpu.add_metric([str(number)], child.vitals.cpu_s)
-                connections.add_metric([str(number)], child.vitals.connections)
-        yield from (cpu, connections)
-        yield CounterMetricFamily("kvgate_worker_restarts", "Workers that were replaced.", self._restarts)

@@ -9,21 +9,16 @@ import socket
 import sys
 import time
 from contextlib import suppress
-from typing import NamedTuple
 
 from kvgate.config.schema import Config
 from kvgate.coordinator.desk import Desk
 from kvgate.server.channel import Channel
 from kvgate.server.runtime import fastest_loop, gate_runtime
+from kvgate.telemetry.worker_metrics import Vitals
 from kvgate.tokenize import memo
 from kvgate.worker.keys import Accounts
 from kvgate.worker.listener import HANDSHAKE_TIMEOUT_S
 from kvgate.worker.worker import Worker
-
-
-class Vitals(NamedTuple):
-    connections: int = 0
-    cpu_s: float = 0.0
 
 
 class ChildWorker(Worker):
