@@ -50,3 +50,8 @@ async def test_a_ca_file_that_was_replaced_in_place_reaches_requests(start_engin
     await gate.reload(gate_config(backend))
     await engine.restart()
     assert (await send(gate)).status == 200
+
+    (tmp_path / "ca.pem").unlink()  # With its backend, and nothing reads it again.
+    await gate.reload(gate_config(await start_engine()))
+    await gate.wait_ready()
+    assert (await send(gate)).status == 200

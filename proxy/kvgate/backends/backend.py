@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Hashable, KeysView
 from enum import Enum, auto
 from functools import partial
-from ssl import SSLContext
 from time import monotonic
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from kvgate.backends.health import Audience, BackendHealth
 from kvgate.backends.monitor import Monitor
 from kvgate.backends.settings import BackendSettings, EngineSettings
 from kvgate.backends.status import BackendStatus, ScratchStatus, State
+from kvgate.backends.trust import Trust
 from kvgate_policies.admission.scratch import has_spike
 from kvgate_policies.request import Outcome, Request
 
@@ -42,8 +42,7 @@ class Fault(Enum):
 class BackendView(NamedTuple):
     """What a worker needs to know of a backend."""
 
-    entry: BackendSettings
-    """In the config, where it may stand for many."""
+    trust: Trust
     settings: BackendSettings
     engine: EngineSettings
     adapter: type[Adapter] | None
@@ -63,7 +62,7 @@ class Backend:
     def __init__(
         self,
         settings: BackendSettings,
-        tls: SSLContext | None,
+        trust: Trust,
         engine: EngineSettings,
         *,
         session: aiohttp.ClientSession,
@@ -71,8 +70,8 @@ class Backend:
         hung: Callable[["Backend", int | None], None],
     ) -> None:
         self.name = settings.base_url
-        self.entry = self.settings = settings
-        self._control = Control(session, self.name, tls)
+        self.settings, self._trust = settings, trust
+        self._control = Control(session, self.name, trust.context)
         self.health = BackendHealth(self.name, audience)
         self.monitor = Monitor(
             self.health, session, self._control, engine, settings.authorization, hung=partial(hung, self)
@@ -109,7 +108,7 @@ class Backend:
     def view(self) -> BackendView:
         health, credentials, adapter = self.health, self.monitor.credentials, self.monitor.adapter
         return BackendView(
-            self.entry,
+            self._trust,
             self.settings,
             self.engine,
             type(adapter) if adapter else None,
@@ -158,8 +157,8 @@ class Backend:
         self._untested_faults = (self._untested_faults + 1) % _FAULTS_BEFORE_A_TEST
         self.monitor.raise_alarm(must_prove=not self._untested_faults)
 
-    def reconfigure(self, settings: BackendSettings, tls: SSLContext | None, engine: EngineSettings) -> None:
-        self._control.tls = tls
+    def reconfigure(self, settings: BackendSettings, trust: Trust, engine: EngineSettings) -> None:
+        self._trust, self._control.tls = trust, trust.context
         if (settings, engine) != (self.settings, self.engine):
             self.settings = settings
             self.monitor.reconfigure(engine, settings.authorization)

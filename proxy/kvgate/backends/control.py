@@ -71,16 +71,6 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def trust(ca_file: str | None) -> ssl.SSLContext | None:
-    """A TLS context that trusts only the given authorities; None stands for the system's."""
-    if ca_file is None:
-        return None
-    try:
-        return ssl.create_default_context(cafile=os.path.expanduser(ca_file))
-    except OSError as error:
-        raise ValueError(f"`ca_file` {ca_file!r} is not a readable PEM file: {error.strerror}") from None
-
-
 class Control:
     def __init__(self, session: aiohttp.ClientSession, url: str, tls: ssl.SSLContext | None = None) -> None:
         self.url = url

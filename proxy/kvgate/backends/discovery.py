@@ -1,11 +1,12 @@
 """Tell which engine is at an address, and measure it."""
 
 from kvgate.backends.adapter import Adapter, ServerInfo
-from kvgate.backends.control import BackendError, Control, new_session, trust
+from kvgate.backends.control import BackendError, Control, new_session
 from kvgate.backends.exposition import Exposition
 from kvgate.backends.generic import GenericAdapter
 from kvgate.backends.settings import BackendSettings, EngineKind, EngineSettings
 from kvgate.backends.sglang import SglangAdapter
+from kvgate.backends.trust import Trust
 from kvgate.backends.vllm import VllmAdapter
 
 _ADAPTERS: dict[EngineKind, type[Adapter]] = {
@@ -19,7 +20,7 @@ async def discover(
 ) -> ServerInfo:
     """Measure a server once. A `BackendError` says why that cannot be done."""
     try:
-        settings, tls = BackendSettings(url, api_key), trust(ca_file)
+        tls = Trust.read(settings := BackendSettings(url, api_key, ca_file=ca_file)).context
     except ValueError as error:
         raise BackendError(str(error)) from None
     async with new_session() as session:

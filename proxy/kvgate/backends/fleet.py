@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import ssl
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
@@ -11,13 +10,14 @@ from typing import Self
 
 from kvgate.backends import dns
 from kvgate.backends.backend import Backend
-from kvgate.backends.control import new_session, trust
+from kvgate.backends.control import new_session
 from kvgate.backends.health import Audience
 from kvgate.backends.monitor import IDLE_INTERVAL_S, REFRESH_WAIT_S
 from kvgate.backends.quarantine import Attempt, Quarantine
 from kvgate.backends.roster import Roster
 from kvgate.backends.settings import BackendSettings, EngineSettings
 from kvgate.backends.status import BackendStatus
+from kvgate.backends.trust import Trust
 from kvgate_policies.decisions import Refusal
 from kvgate_policies.request import Request
 from kvgate_policies.scheduler import Scheduler
@@ -56,7 +56,7 @@ class Fleet(Roster[Backend]):
         self._quarantine = Quarantine()
         self._audience = Audience(scheduler, self._quarantine, changed)
         self._hung = hung
-        self._entries: dict[BackendSettings, ssl.SSLContext | None] = {}
+        self._entries: dict[BackendSettings, Trust] = {}
         self._engine = EngineSettings()
         self._groups: dict[str, _DnsGroup] = {}
         self._retirements: dict[str, asyncio.Task[None]] = {}
@@ -74,7 +74,7 @@ class Fleet(Roster[Backend]):
 
     async def configure(self, backends: Sequence[BackendSettings], engine: EngineSettings) -> None:
         """Start or reload, without waiting for any backend. A bad CA file is a `ValueError` and no change."""
-        self._entries, self._engine = {entry: tls_for(entry) for entry in backends}, engine
+        self._entries, self._engine = {entry: Trust.read(entry) for entry in backends}, engine
         old_groups, self._groups = self._groups, {}
         for entry in backends:
             if entry.dns_name is None:
@@ -127,26 +127,30 @@ class Fleet(Roster[Backend]):
 
     def _reconcile(self) -> None:
         """Have one backend for each address. Of the entries that lead to it, the first counts."""
-        wanted: dict[str, tuple[BackendSettings, BackendSettings]] = {}
-        for entry in self._entries:
+        wanted: dict[str, tuple[BackendSettings, Trust]] = {}
+        for entry, trust in self._entries.items():
             for settings in self._groups[entry.base_url].members if entry.dns_name else [entry]:
-                wanted.setdefault(settings.base_url, (settings, entry))
+                wanted.setdefault(settings.base_url, (settings, trust))
         for name in self.backends.keys() - wanted.keys() - self._retirements.keys():
             self.backends[name].health.remove()
             self._retirements[name] = asyncio.create_task(self._retire(self.backends[name]))
-        for name, (settings, entry) in wanted.items():
-            its_engine, tls = self._engine.overridden_by(settings.engine), self._entries[entry]
+        for name, (settings, trust) in wanted.items():
+            its_engine = self._engine.overridden_by(settings.engine)
             if retirement := self._retirements.pop(name, None):
                 retirement.cancel()
                 self.backends[name].health.reinstate()
             if name in self.backends:
-                self.backends[name].reconfigure(settings, tls, its_engine)
+                self.backends[name].reconfigure(settings, trust, its_engine)
             else:
                 self.backends[name] = Backend(
-                    settings, tls, its_engine, session=self._session, audience=self._audience, hung=self._hung
+                    settings,
+                    trust,
+                    its_engine,
+                    session=self._session,
+                    audience=self._audience,
+                    hung=self._hung,
                 )
                 self._monitors[name] = asyncio.create_task(self.backends[name].monitor.run())
-            self.backends[name].entry = entry
         self._audience.changed()
 
     async def _retire(self, backend: Backend) -> None:
@@ -156,13 +160,6 @@ class Fleet(Roster[Backend]):
         logger.info("%s was removed, and has drained", backend.name)
         self._audience.changed()
         await _cancel([self._monitors.pop(backend.name)])
-
-
-def tls_for(entry: BackendSettings) -> ssl.SSLContext | None:
-    tls = trust(entry.ca_file)
-    if entry.dns_name and entry.base_url.startswith("https:"):
-        return dns.verifying_as(entry.dns_name, tls or ssl.create_default_context())
-    return tls
 
 
 async def _cancel(tasks: Sequence[asyncio.Task[None]]) -> None:

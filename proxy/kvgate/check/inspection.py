@@ -10,10 +10,11 @@ import aiohttp
 from msgspec import Struct
 
 from kvgate.backends.adapter import Adapter, Load, ServerInfo
-from kvgate.backends.control import BackendError, Control, new_session, trust
+from kvgate.backends.control import BackendError, Control, new_session
 from kvgate.backends.discovery import adapter_for
 from kvgate.backends.guard import gpu_source
 from kvgate.backends.settings import BackendSettings, EngineKind, EngineSettings
+from kvgate.backends.trust import Trust
 from kvgate.check.prefix_cache import CacheWatch, watch_cache
 from kvgate.gpu import nvml
 from kvgate.gpu.memory import GpuError, GpuMemory, GpuProcess
@@ -107,7 +108,7 @@ async def observe(
 ) -> Observation:
     """Raises `BackendError` if the engine cannot be reached or measured."""
     try:
-        tls = trust(backend.ca_file)
+        tls = Trust.read(backend).context
     except ValueError as error:
         raise BackendError(str(error)) from None
     async with new_session() as session:

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kvgate.backends.control import trust
 from kvgate.backends.settings import BackendSettings
+from kvgate.backends.trust import Trust
 from kvgate.check.finding import Finding, Level
 from kvgate.check.report import check_backends, check_config
 from kvgate.cli.shared import terminal, values
@@ -98,7 +98,7 @@ def _validated_backends(config: Config, api_key: str | None) -> list[BackendSett
     tls_context(config.server)
     try:
         for backend in config.backends:
-            trust(backend.ca_file)
+            Trust.read(backend)
         return [structs.replace(each, api_key=api_key or each.api_key) for each in config.backends]
     except ValueError as error:
         raise ConfigError("backends", str(error)) from None

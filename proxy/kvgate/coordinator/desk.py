@@ -63,7 +63,7 @@ class Desk:
             backend.passing.add(held := self._tickets[ticket])
             held.releases.append(partial(backend.passing.discard, held))
 
-    def close(self, ticket: int, record: RequestRecord | None) -> None:
+    def close(self, ticket: int, record: RequestRecord | None, is_lost: bool = False) -> None:
         if (held := self._tickets.pop(ticket, None)) is not None:
             for serial in held.submitted:
                 del self._submitted[serial]
@@ -71,7 +71,8 @@ class Desk:
                 release()
             if record is not None:
                 held.complete(record)
-            self._coordinator.limits.leave(held, record)
+            # Nobody knows what a lost request used, so its estimate stands.
+            self._coordinator.limits.leave(held, None if is_lost else record)
         if record is not None:
             self._coordinator.telemetry.finish(record)
 
@@ -86,7 +87,7 @@ class Desk:
             submitted.land(Outcome.CANCELLED)
             self._driver.finish(submitted.request, Outcome.CANCELLED)
         for ticket, record in records.items():
-            self.close(ticket, record)
+            self.close(ticket, record, is_lost=True)
 
     # A submission
 
@@ -110,7 +111,7 @@ class Desk:
             self._notify(serial, refusal)
         else:
             self._driver.submit(request, partial(self._carry_out, serial))
-            if request.is_queued:
+            if request.is_queued and not submitted.flying_to:  # A probe leaves it in the queue.
                 self._notify(serial, None)
 
     def update_cost(self, serial: int, cost: Cost) -> None:

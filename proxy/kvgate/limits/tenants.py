@@ -102,7 +102,7 @@ def _used(record: RequestRecord) -> Used:
     """Unlike a bill, it counts a prefill that was abandoned."""
     if not record.was_served:
         return Used()
-    hit_is_told = record.counted_cached_tokens is not None and not record.slices
+    hit_is_told = record.counted_cached_tokens is not None and not record.sliced_tokens
     return Used(record.prompt_tokens, record.cached_tokens, record.answer_tokens, hit_is_told)
 
 

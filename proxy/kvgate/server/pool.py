@@ -109,7 +109,7 @@ class WorkerPool:
         return False
 
     async def _keep(self, number: int) -> None:
-        while True:
+        while not self._coordinator.draining:
             try:
                 ending = await self._run(number)
             except OSError as error:
@@ -118,8 +118,6 @@ class WorkerPool:
                 self._all_started.set_exception(ConfigError("server.workers", f"a worker {ending}"))
                 return
             logger.error("Worker %d %s.", number, ending)
-            if self._coordinator.draining:
-                return
             self.metrics.restarts += 1
             await asyncio.sleep(_CHECK_EVERY_S)
 

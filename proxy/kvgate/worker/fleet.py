@@ -9,9 +9,7 @@ import aiohttp
 from kvgate.backends.adapter import Adapter, ServerInfo
 from kvgate.backends.backend import BackendView, Fault
 from kvgate.backends.control import BackendError, Control
-from kvgate.backends.fleet import tls_for
 from kvgate.backends.roster import Roster
-from kvgate.backends.settings import BackendSettings
 from kvgate.backends.status import State
 from kvgate.coordinator.desk import Desk
 from kvgate.coordinator.messages import FleetView
@@ -30,8 +28,8 @@ class Backend:
         self._desk = desk
         self._control = Control(session, name)
 
-    def follow(self, view: BackendView, tls: SSLContext | None) -> None:
-        self.view, self._control.tls = view, tls
+    def follow(self, view: BackendView) -> None:
+        self.view, self._control.tls = view, view.trust.context
         self.adapter = view.adapter(self._control, view.engine) if view.adapter else None
 
     @property
@@ -82,24 +80,16 @@ class Fleet(Roster[Backend]):
         """The shortest interval at which an engine sends keep-alives of its own."""
         self._desk = desk
         self._session = session
-        self._tls: dict[BackendSettings, SSLContext | None] = {}
 
     def follow(self, fleet: FleetView) -> None:
-        entries = {view.entry for view in fleet.backends}
-        self._tls = {each: self._tls[each] if each in self._tls else tls_for(each) for each in entries}
         known, self.backends = self.backends, {}
         for view in fleet.backends:
             name = view.settings.base_url
             backend = self.backends[name] = known.get(name) or Backend(name, self._desk, self._session)
-            backend.follow(view, self._tls[view.entry])
+            backend.follow(view)
         self.models, self.has_quarantine = fleet.models, fleet.has_quarantine
         self.is_uniform = len({view.facts and view.facts.models for view in fleet.backends}) <= 1
         self.keep_alive_s = min((view.keep_alive_s for view in fleet.backends), default=math.inf)
-
-    def read_authorities_again(self) -> None:
-        self._tls = {entry: tls_for(entry) for entry in self._tls}
-        for backend in self.backends.values():
-            backend.follow(backend.view, self._tls[backend.view.entry])
 
     async def find_model(self, name: str | None) -> Model:
         """The model of that name, or the default one. Raises a 404, or a 503 if there is no list to go by."""

@@ -14,6 +14,7 @@ from kvgate.coordinator.messages import Notice, Send, Slice
 from kvgate.worker.context import RequestContext
 from kvgate.worker.fleet import Backend
 from kvgate_policies.decisions import Refusal
+from kvgate_policies.endpoint.info import EndpointId
 from kvgate_policies.request import Outcome, Request, Usage
 
 _REPORT_EVERY_S = 0.025
@@ -68,7 +69,7 @@ class Submission:
     __slots__ = (
         "_context",
         "_heard",
-        "_is_turned_away",
+        "_missed_probes",
         "_on_start",
         "_outlives",
         "_request",
@@ -80,6 +81,7 @@ class Submission:
         "events",
         "is_acknowledged",
         "is_started",
+        "is_turned_away",
         "outcome",
         "serial",
         "sliced_tokens",
@@ -109,7 +111,8 @@ class Submission:
         """What its own slices have put in the prefix cache."""
         self._submissions, self._context, self._request = submissions, context, request
         self._on_start = on_start
-        self._is_turned_away = False
+        self._missed_probes: dict[EndpointId, tuple[int, int]] = {}
+        self.is_turned_away = False
         self._step: Step | None = None
         self._heard: asyncio.Future[None] | None = None
         self._outlives: asyncio.Future[None] | None = None
@@ -128,15 +131,19 @@ class Submission:
         else:
             self._outlives.add_done_callback(lambda _: self._finish())
 
+    @property
+    def is_waiting(self) -> bool:
+        return not (self.is_started or self.is_turned_away)
+
     def hold_until(self, done: asyncio.Future[None]) -> None:
         """Outlast the `with` block, for work that the engine goes on with after its reply."""
         self._outlives = done
 
     async def promise(self) -> bool:
         """Whether its stream may be opened. If not, its next step is a refusal or an objection."""
-        if not (self.is_started or self._is_turned_away):
+        if self.is_waiting:
             await self._submissions.desk.promise(self.serial)
-        return not self._is_turned_away
+        return not self.is_turned_away
 
     async def note_wait(self) -> None:
         """Bring the record up to date with a wait that goes on."""
@@ -144,8 +151,7 @@ class Submission:
             self._context.record.waits_s = await self._submissions.desk.waits_s(self.serial)
 
     def withdraw(self, objection: Objection) -> None:
-        if not self._is_turned_away:
-            self._submissions.desk.finish(self.serial, Outcome.CANCELLED, None, self.was_admitted)
+        self._submissions.desk.finish(self.serial, Outcome.CANCELLED, None, self.was_admitted)
         self._take(objection)
 
     async def retry(self) -> bool:
@@ -155,6 +161,15 @@ class Submission:
 
     def count_events(self, events: int) -> None:
         self.events += events
+
+    def note_probe(self, probe: Slice, hit_tokens: int | None) -> None:
+        """One that misses leaves a prefix there, which is no more the client's hit than a slice's is."""
+        if hit_tokens is not None and hit_tokens < probe.end_token - 1:
+            self._missed_probes[probe.endpoint] = probe.end_token, hit_tokens
+
+    def settle_on(self, endpoint: EndpointId) -> None:
+        if missed := self._missed_probes.pop(endpoint, None):
+            self.sliced_tokens, self._context.record.counted_cached_tokens = missed
 
     def own_hit(self, hit_tokens: int) -> int:
         """The cache hit of a slice or of the request itself, less what its own slices put there."""
@@ -184,7 +199,7 @@ class Submission:
         return self._heard
 
     def receive(self, notice: Notice) -> None:
-        if self._is_turned_away:
+        if self.is_turned_away:
             return
         record = self._context.record
         self.is_acknowledged, self.cached_tokens = True, notice.cached_tokens
@@ -195,8 +210,8 @@ class Submission:
 
     def _take(self, step: Step | None) -> None:
         self._step = step
-        self._is_turned_away = isinstance(step, Refusal | Objection)
-        self.was_admitted |= isinstance(step, Send | Slice)
+        self.is_turned_away = isinstance(step, Refusal | Objection)
+        self.was_admitted |= isinstance(step, Send) or (isinstance(step, Slice) and not step.is_probe)
         self.is_started = isinstance(step, Send)
         if self._on_start is not None and self.is_started:
             self._on_start()

@@ -34,10 +34,10 @@ class WaitingRoom:
         self, context: RequestContext, submission: Submission, *, trusts_its_kind: bool = True
     ) -> None:
         """One that has started, and whole, gets the engine's verdict as soon without a dry run."""
-        if submission.is_started or submission.committed or self.observing:
+        if not submission.is_waiting or submission.committed or self.observing:
             return
         backend = await self.dry_runs.objector(context, submission.body, trusts_its_kind=trusts_its_kind)
-        if backend is not None and not submission.is_started:
+        if backend is not None and submission.is_waiting:
             submission.withdraw(Objection(backend))
 
     async def wait(self, context: RequestContext, submission: Submission) -> Send | Objection:
@@ -48,6 +48,7 @@ class WaitingRoom:
             raise GateError.from_refusal(step)
         if isinstance(step, Send):
             context.record.pool = step.endpoint
+            submission.settle_on(step.endpoint)
             if not submission.committed:
                 context.record.sent_s = monotonic() - context.arrived_s
             context.parsed.token_ids = None  # No slice is left to need them.
@@ -71,7 +72,9 @@ class WaitingRoom:
         if (backend := self._fleet.backends.get(step.endpoint.backend)) is None or parsed.token_ids is None:
             self._desk.slice_ended(submission.serial, outcome, False, None)
             return
-        context.record.slices += 1
+        if not step.is_probe:
+            context.record.slices += 1
+            submission.settle_on(step.endpoint)
         if step.is_probe and backend.facts and backend.facts.probes_by_responses:
             path, body = "/v1/responses", parsed.probe_body(step.end_token)
         else:
@@ -83,8 +86,11 @@ class WaitingRoom:
             with await sending as reply:
                 counts = find_counts(answer := await reply.read())
             ok = reply.status == 200
-            if counts:
-                submission.note_cached(hit_tokens := counts.cached_tokens)
+            hit_tokens = counts.cached_tokens if counts else None
+            if step.is_probe:
+                submission.note_probe(step, hit_tokens)
+            elif counts:
+                submission.note_cached(hit_tokens)
                 submission.sliced_tokens = step.end_token
             if reply.status >= 500:
                 outcome = report_error(backend, reply.status, answer)

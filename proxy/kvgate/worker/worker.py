@@ -68,7 +68,6 @@ class Worker:
         self.intake.settings = config.server
         self._estimator.configure(config.pricing)
         self._connections.configure(config.timeouts)
-        self._fleet.read_authorities_again()
         if self.tls is not None and config.server.tls_cert_file:
             self.tls.load_cert_chain(config.server.tls_cert_file, config.server.tls_key_file, password="")
 
