@@ -55,15 +55,7 @@ def estimate(
         if other := queue.first_with(estimate.opening):
             estimate.shared_s = _shared_s(request, other, endpoint)
     if request.slo.ttft_s is not None and not (request.is_mid_session or request.committed):
-        estimate.deadline_s = _deadline_s(request, endpoint, estimate.sure_tokens)
-        is_known = endpoint.latency.can_predict(allocation.prompt_tokens)
-        last_start_s = estimate.deadline_s - (prefill_s if is_known else 0.0)
-        # Not all may be served. Requests count and so do tokens, or long prompts would always lose.
-        worth = 1 + estimate.tokens / (queue.mean_tokens or estimate.tokens or 1)
-        handicap_s = tuning.HANDICAP * engine_s / worth
-        estimate.rank = min(last_start_s, request.arrived_s + request.patience_s) + handicap_s
-        if not request.is_promised:
-            estimate.expires_s = min(last_start_s, estimate.expires_s)
+        _rank_by_deadline(request, estimate, endpoint, prefill_s, queue.mean_tokens)
     if not (lacks_room or rotation.is_turn(request, endpoint, now_s)):
         return estimate
 
@@ -114,6 +106,20 @@ def reason_at_expiry(request: Request, limits: QueueLimits) -> Reason:
     if estimate.line is Line.DOOR and estimate.deadline_s == math.inf:
         return Reason.TOO_MANY_SESSIONS
     return Reason.QUEUE_TIMEOUT if timeout_at_s(request, limits) <= estimate.expires_s else Reason.DEADLINE
+
+
+def _rank_by_deadline(
+    request: Request, estimate: Estimate, endpoint: Endpoint, prefill_s: float, mean_tokens: float
+) -> None:
+    estimate.deadline_s = last_start_s = _deadline_s(request, endpoint, estimate.sure_tokens)
+    if endpoint.latency.can_predict(request.cost.prompt_tokens):
+        last_start_s -= prefill_s
+    # Not all may be served. Requests count and so do tokens, or long prompts would always lose.
+    worth = 1 + estimate.tokens / (mean_tokens or estimate.tokens or 1)
+    handicap_s = tuning.HANDICAP * estimate.engine_s / worth
+    estimate.rank = min(last_start_s, request.arrived_s + request.patience_s) + handicap_s
+    if not request.is_promised:
+        estimate.expires_s = min(last_start_s, estimate.expires_s)
 
 
 def _line_up_for_room(
