@@ -60,7 +60,7 @@ def _evicts_a_lease(candidate: Candidate, ahead: Ahead) -> bool:
         return False
     if (need := rotation.need_of(request, endpoint)).is_slight:
         return False
-    return endpoint.lacks_for_leases(need.blocks, tuning.LEASE_FILL) > 0 or is_behind_held(request, ahead)
+    return rotation.shortfall(endpoint, need.blocks, tuning.LEASE_FILL) > 0 or is_behind_held(request, ahead)
 
 
 def _batch_yields(candidate: Candidate, ahead: Ahead) -> Wait | None:

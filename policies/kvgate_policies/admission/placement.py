@@ -70,7 +70,7 @@ class Sweep:
             if needs[endpoint].is_slight and request.estimate.line is Line.ROOM:
                 return 0
             new_blocks = needs[endpoint].blocks + self._promised_blocks[endpoint]
-            return endpoint.lacks_for_leases(new_blocks, tuning.LEASE_FILL)
+            return rotation.shortfall(endpoint, new_blocks, tuning.LEASE_FILL)
 
         lacking = {each: lacking_blocks(each) for each in endpoints}
         best = min(endpoints, key=lambda each: (lacking[each], -each.cached_tokens(request), each.load))

@@ -47,6 +47,26 @@ def need_of(request: Request, endpoint: Endpoint) -> Need:
     return Need(own * allocation.blocks_per_hash, rebuild_s, endpoint.is_quick(rebuild_s) or forked >= own)
 
 
+def shortfall(endpoint: Endpoint, new_blocks: float, fill: float) -> float:
+    """The blocks that are wanting, if leases grow by so many and may fill only this share of the cache.
+
+    Whatever was used since the oldest lease takes room too, as the engine will evict that lease first.
+    """
+    cache, prefixes = endpoint.cache, endpoint.cache.prefixes
+    if not cache.leases:
+        return 0.0
+    leased = prefixes.leased_blocks + new_blocks
+    lacking = max(leased - fill * endpoint.lease_capacity, 0.0)
+    # Other traffic cannot push the sessions out altogether. A hybrid cache's evictions are not mirrored.
+    most = leased - fill * (cache.blocks - endpoint.config.blocks / 2)
+    if most <= lacking or endpoint.hybrid_cost:
+        return lacking
+    running = endpoint.kv_cache.prompt_blocks + max(endpoint.output_blocks, 0)
+    used = running + sum(prefixes.idle_blocks.values())
+    to_evict = used + prefixes.leased_absent_blocks + new_blocks - fill * cache.blocks
+    return max(lacking, min(to_evict - prefixes.blocks_before_a_lease(to_evict), most))
+
+
 def allowed_wait_s(request: Request, endpoint: Endpoint) -> float:
     """From a turn's first try. One whose client's patience is unknown waits only while that pays."""
     settings = endpoint.settings
@@ -88,11 +108,11 @@ def renew(request: Request, session: Session, endpoint: Endpoint, now_s: float) 
         return [session] if leases.is_held_by(session) else []
     if not leases.is_held_by(session):
         need = need_of(request, endpoint)
-        if endpoint.is_quick(need.rebuild_s) and endpoint.lacks_for_leases(need.blocks, tuning.LEASE_FILL):
+        if endpoint.is_quick(need.rebuild_s) and shortfall(endpoint, need.blocks, tuning.LEASE_FILL):
             return []
     endpoint.lease(request, session)
     limit = tuning.LEASE_FILL if endpoint.cache.takeover.is_overlapping(now_s) else tuning.LEASE_LIMIT
-    if not (lacking_blocks := endpoint.lacks_for_leases(0, limit)):
+    if not (lacking_blocks := shortfall(endpoint, 0, limit)):
         return []
     return _greatest(leases, list(leases.live(now_s)), lacking_blocks, now_s) or []
 

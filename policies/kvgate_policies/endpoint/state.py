@@ -55,7 +55,8 @@ class Endpoint:
         self.last_quick_s = -math.inf
         """When it last admitted a request that would gain by passing a long prefill."""
         self._refills_s: deque[float] = deque(maxlen=tuning.MEMORY_REQUESTS)
-        self._output_blocks = 0
+        self.output_blocks = 0
+        """Beyond the prompts', at the last scrape."""
         self.open(config)
 
     # Questions
@@ -74,7 +75,7 @@ class Endpoint:
     @property
     def load(self) -> float:
         """At a glance: the share of its pool that is taken or, if more, of its cache that is leased."""
-        output_blocks = self._output_blocks if self.kv_cache.allocations or self.scrapes.is_shared else 0
+        output_blocks = self.output_blocks if self.kv_cache.allocations or self.scrapes.is_shared else 0
         taken = (self.kv_cache.prompt_blocks + max(output_blocks, 0)) / self.config.blocks
         return max(taken, self.cache.prefixes.leased_blocks / self.cache.blocks)
 
@@ -82,7 +83,7 @@ class Endpoint:
     def lease_capacity(self) -> float:
         """In blocks: its cache, less what other requests and the answers take, which is never over half."""
         prefixes, pool = self.cache.prefixes, self.config.blocks
-        unhashed = self.kv_cache.prompt_blocks - prefixes.held_blocks + max(self._output_blocks, 0)
+        unhashed = self.kv_cache.prompt_blocks - prefixes.held_blocks + max(self.output_blocks, 0)
         taken = min(prefixes.held_unleased_blocks + unhashed, pool / 2)
         on_gpu = pool - taken
         if hybrid := self.hybrid_cost:
@@ -97,29 +98,11 @@ class Endpoint:
         """How long a pool of the longest prompts takes to prefill. A slow spell must not stretch that."""
         return sorted(self._refills_s)[len(self._refills_s) // 4] if self._refills_s else math.inf
 
-    def lacks_for_leases(self, new_blocks: float, fill: float) -> float:
-        """The blocks that are wanting, if leases grow by so many and may fill only this share of the cache.
-
-        Whatever was used since the oldest lease takes room too, as the engine will evict that lease first.
-        """
-        cache, prefixes = self.cache, self.cache.prefixes
-        if not cache.leases:
-            return 0.0
-        leased = prefixes.leased_blocks + new_blocks
-        lacking = max(leased - fill * self.lease_capacity, 0.0)
-        # Other traffic cannot push the sessions out altogether. A hybrid cache's evictions are not mirrored.
-        most = leased - fill * (cache.blocks - self.config.blocks / 2)
-        if most <= lacking or self.hybrid_cost:
-            return lacking
-        used = self.kv_cache.prompt_blocks + max(self._output_blocks, 0) + sum(prefixes.idle_blocks.values())
-        to_evict = used + prefixes.leased_absent_blocks + new_blocks - fill * cache.blocks
-        return max(lacking, min(to_evict - prefixes.blocks_before_a_lease(to_evict), most))
-
     def has_ample_room(self, request: Request) -> bool:
         """Whether the pool would be so empty with it that no forecast could object."""
         tokens = self.kv_cache.expected_tokens + request.estimate.tokens
         return (
-            tokens / self.config.block_tokens + self._output_blocks <= tuning.AMPLE_FILL * self.config.blocks
+            tokens / self.config.block_tokens + self.output_blocks <= tuning.AMPLE_FILL * self.config.blocks
         )
 
     def is_quick(self, prefill_s: float) -> bool:
@@ -220,7 +203,7 @@ class Endpoint:
         may_wait = max(on_their_way, ours - (self.max_num_seqs or ours))
         self.scrapes.add(metrics, now_s, blocks=observed - allocated, sequences=ours, may_wait=may_wait)
         self.scrapes.find_limit(metrics, decoding + self.scrapes.external_sequences(now_s), on_their_way)
-        self._output_blocks = int(max(allocated, observed)) - self.kv_cache.prompt_blocks
+        self.output_blocks = int(max(allocated, observed)) - self.kv_cache.prompt_blocks
         self._evict()
 
     # A request's life here
@@ -389,7 +372,7 @@ class Endpoint:
         self._evict()
 
     def _evict(self) -> None:
-        self.cache.evict(self.config.blocks - self.kv_cache.prompt_blocks - self._output_blocks)
+        self.cache.evict(self.config.blocks - self.kv_cache.prompt_blocks - self.output_blocks)
 
     def _linear_blocks(self) -> int:
         running, generated = self.kv_cache.allocations, self.clock.generated
