@@ -114,7 +114,6 @@ def _attributes(record: RequestRecord) -> dict[str, AttributeValue]:
     """By OpenTelemetry's conventions where it has one, and else by the names of the log."""
     used = record.used
     attributes = {
-        "http.route": record.route,
         "http.response.status_code": record.status,
         "error.type": record.refusal_code or record.failure_code,
         "gen_ai.request.model": printable(record.model) or None,
@@ -122,6 +121,7 @@ def _attributes(record: RequestRecord) -> dict[str, AttributeValue]:
         "gen_ai.usage.output_tokens": used.answer,
         "kvgate.cached_tokens": used.cached,
         "kvgate.request_id": printable(record.request_id),
+        "kvgate.route": record.route,
         "kvgate.session_id": record.session_id,
         "kvgate.tenant": printable(record.tenant),
         "kvgate.priority": PRIORITY_NAMES[record.priority],
