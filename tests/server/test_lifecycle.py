@@ -76,6 +76,12 @@ async def test_draining_turns_waiters_away_and_lets_streams_finish(start_full_ga
     await draining
 
 
+async def test_a_request_that_is_refused_on_submission_gets_no_dry_run(gate, engine):
+    gate._coordinator.turn_away()  # As for one whose body was still being read.
+    assert (await send(gate, body=completion(temperature=-1))).code == "shutting_down"
+    assert not [seen for seen in engine.requests if seen.path == "/v1/completions"]
+
+
 @pytest.mark.also_with_workers
 async def test_past_the_deadline_a_stream_ends_with_an_error_event(start_full_gate):
     gate, engine, running = await start_full_gate(server={"shutdown_timeout_s": 0.05})

@@ -43,6 +43,12 @@ def connections(gate):
     return sorted(vitals.connections for vitals in gate._pool.metrics.vitals.values())
 
 
+async def kill_all(gate):
+    for each in processes():
+        each.kill()
+    await eventually(lambda: gate._pool.metrics.restarts == 2)
+
+
 def worker_of(writer):
     address = writer.get_extra_info("sockname")
     return next((each for each in processes() if address in [c.raddr for c in each.net_connections()]), None)
@@ -115,12 +121,21 @@ async def test_a_dead_worker_loses_only_its_own_requests_and_is_replaced(start_g
     assert [status for status, _ in await on_each_worker(gate, posting(iter([chat()] * 2)))] == [200] * 2
 
 
+async def test_the_tokens_of_a_dead_workers_request_are_not_refunded(start_gate, engine):
+    gate = await start_gate(engine, tenants={"default": {"tokens_per_minute": 1000}})
+    engine.pause()
+    lost = begin(gate, body=completion(prompt=ids(990)))
+    await engine.until(lambda: engine.waiting)
+    await kill_all(gate)
+    await asyncio.gather(lost, return_exceptions=True)
+    assert (await send(gate, body=completion(prompt=ids(990, seed=1)))).code == "token_rate_limit"
+
+
 async def test_a_dead_workers_waiters_leave_the_queue(start_full_gate):
     gate, engine, _ = await start_full_gate()
     waiters = [begin(gate, body=hog()) for _ in range(3)]
     await eventually(lambda: queued(gate) == 3)
-    for each in processes():
-        each.kill()
+    await kill_all(gate)
     await asyncio.gather(*waiters, return_exceptions=True)
     await eventually(lambda: len(gate.records) == 4)
     engine.resume()
@@ -144,9 +159,7 @@ async def test_a_new_worker_starts_with_the_settings_of_the_last_reload(gate, en
     server = {"workers": 3, "max_body_bytes": 10}
     assert await gate.reload(gate_config(engine, server=server)) == ["server.workers"]
     assert (await send(gate)).status == 413
-    for each in processes():
-        each.kill()
-    await eventually(lambda: not gate.workers)
+    await kill_all(gate)
     assert (await send(gate)).status == 413
 
 
