@@ -19,7 +19,7 @@ from kvgate.server.gate import Gate
 from kvgate.telemetry.settings import LogSettings
 from tests.loadtest.commands import json_of, kvgate
 
-MANUAL = Path(__file__).parents[2] / "docs" / "loadtest.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "workloads.md"
 MARKUP = "<script>[red]$x_$"
 
 
