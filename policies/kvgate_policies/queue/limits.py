@@ -139,8 +139,7 @@ class Limiter:
         if observing or not refusal:
             self.entries[ticket] = _Entry(now_s, charge)
             self.tokens.take(charge.tokens, now_s)
-        else:  # Only a request that passes every limit counts as one.
-            del self.entries[ticket]
+        elif self.entries.pop(ticket, None):  # Only a request that passes every limit counts as one.
             self.requests.take(-1, now_s)
         return refusal
 
