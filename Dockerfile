@@ -6,7 +6,7 @@ COPY policies policies
 COPY loadtest loadtest
 # The lock lists development tools too. As constraints, it pins versions without installing them.
 RUN python -m venv --without-pip /opt/kvgate \
- && python -m pip --python /opt/kvgate/bin/python install --no-cache-dir --constraint requirements.lock .
+ && python -m pip --python /opt/kvgate/bin/python install --no-cache-dir --constraint requirements.lock ".[otel]"
 
 FROM python:3.12.11-slim-bookworm
 COPY --from=build /opt/kvgate /opt/kvgate

@@ -3,7 +3,7 @@
 # docker compose --profile gpu up     adds vLLM on a GPU behind a second gate (MODEL names the model)
 #
 # API http://localhost:8080/v1, status page :8081, Prometheus :9090, Grafana :3000.
-# The GPU's gate is on :8090, and its status page on :8091.
+# The GPU's gate is on :8090, and its status page on :8091. GATE_CPUS gives each gate more workers.
 
 name: kvgate
 
@@ -22,7 +22,11 @@ x-gate: &gate
   environment: &gate-environment
     KVGATE_CONFIG: /etc/kvgate/kvgate.yaml
     KVGATE_ADMIN_HOST: 0.0.0.0
+    KVGATE_SERVER_WORKERS: &gate-cpus ${GATE_CPUS:-1}
     HF_TOKEN: # for the tokenizer of a gated model
+  deploy:
+    resources:
+      reservations: { cpus: *gate-cpus }
   logging: # one line for each request
     driver: local
 
@@ -93,7 +97,9 @@ services:
       KVGATE_ENGINE_GPUS: all
     deploy:
       resources:
-        reservations: # the engine's GPU, only to read its free memory
+        reservations:
+          cpus: *gate-cpus
+          # The engine's GPU, only to read its free memory.
           devices: [{ driver: nvidia, device_ids: ["0"], capabilities: [utility] }]
 
 volumes:

@@ -2,7 +2,7 @@
 
     python -m bench.layouts [LAYOUT ...]
 
-Real gates, Envoy, vllm-router and nginx run on loopback from the shipped files, in front of simulated
+Real gates, Envoy and vllm-router run on loopback from the shipped files, in front of simulated
 engines. The agents' contexts come to 1.5 times the pools. `alone` deals the same agents out to three gated
 engines for good, and is what the others are held to. A layout takes 3.5 minutes, and needs an idle machine
 and .ci/install-system-packages. Those that are not named keep their last figures.
@@ -34,7 +34,7 @@ from kvgate_loadtest.workloads.load import Load, Shape
 from kvgate_loadtest.workloads.sessions import Pauses
 from kvgate_policies.settings import Slo
 from kvgate_policies.tuning import SDK_TIMEOUT_S
-from tests.deployment.stack import Gate, Program, balancer, envoy, simulated_at, vllm_router
+from tests.deployment.stack import Gate, Program, envoy, simulated_at, vllm_router
 from tests.support.vllm import free_port
 
 RESULTS = Path("build/layouts")
@@ -42,7 +42,7 @@ ENGINES = 3
 TARGET = 0.85
 BASELINE = "alone"
 HELD_TO_TARGET = ("central", "envoy", "vllm-router")
-LAYOUTS = (BASELINE, *HELD_TO_TARGET, "nginx", "no-gates")
+LAYOUTS = (BASELINE, *HELD_TO_TARGET, "no-gates")
 
 SPEED = 8
 DURATION_S = 1600
@@ -126,7 +126,7 @@ async def deploy(layout: str, stack: AsyncExitStack, folder: Path) -> list[str]:
         return await start(envoy("sidecars", gates, folder))
     if layout == "vllm-router":
         return await start(vllm_router(gates))
-    return await start(balancer(gates, folder)) if layout == "nginx" else gates
+    return gates
 
 
 def cpu_s() -> float:

@@ -1,44 +1,49 @@
-"""A real kube-apiserver and etcd on loopback. There is no controller and no node, so no pod runs."""
+"""A real control plane on loopback. Its controllers make the pods, but there is no node to run them."""
 
-import asyncio
 import json
 import secrets
 import ssl
 from contextlib import asynccontextmanager
 
 import trustme
+import yaml
 
-from tests.deployment.stack import Program
+from tests.deployment.chart import helm
+from tests.deployment.stack import Program, output_of
 from tests.support.vllm import free_port
 
-# KEDA is not installed, so the server checks only the name, kind and metadata of a ScaledObject.
-_SCALED_OBJECTS = """
-apiVersion: apiextensions.k8s.io/v1
-kind: CustomResourceDefinition
-metadata: {name: scaledobjects.keda.sh}
-spec:
-  group: keda.sh
-  scope: Namespaced
-  names: {kind: ScaledObject, plural: scaledobjects}
-  versions:
-    - name: v1alpha1
-      served: true
-      storage: true
-      schema:
-        openAPIV3Schema:
-          type: object
-          properties: {spec: {type: object, x-kubernetes-preserve-unknown-fields: true}}
-"""
+_CUSTOM_KINDS = {
+    "ScaledObject": "keda.sh/v1alpha1",
+    "HTTPRoute": "gateway.networking.k8s.io/v1",
+    "ServiceMonitor": "monitoring.coreos.com/v1",
+    "PrometheusRule": "monitoring.coreos.com/v1",
+}
 
 
-class Rejected(Exception):
-    pass
+def _stand_in_definition(kind, api_version):
+    """The real ones are not installed, so the server checks only such an object's kind and metadata."""
+    (group, version), plural = api_version.split("/"), f"{kind.lower()}s"
+    anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {
+            "name": f"{plural}.{group}",
+            "annotations": {"api-approved.kubernetes.io": "unapproved"},
+        },
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": version, "served": True, "storage": True, "schema": anything}],
+        },
+    }
 
 
 class Cluster:
     def __init__(self, folder, server, token):
         self._folder, self._server = folder, server
-        self._admin = self.kubeconfig("admin", token)
+        self.admin = self.kubeconfig("admin", token)
 
     def kubeconfig(self, user, token):
         cluster = {"server": self._server.url, "certificate-authority": str(self._folder / "ca.pem")}
@@ -53,15 +58,15 @@ class Cluster:
 
     async def kubectl(self, *words, given=""):
         """Its output. A warning, as from pod security about a Deployment, counts as a rejection."""
-        own_files = [f"--kubeconfig={self._admin}", f"--cache-dir={self._folder}/cache"]
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
-        process = await asyncio.create_subprocess_exec(
-            "kubectl", *own_files, "--warnings-as-errors", *map(str, words), env=self._server.env, **pipes
-        )
-        output, errors = await process.communicate(given.encode())
-        if process.returncode:
-            raise Rejected(errors.decode())
-        return output.decode()
+        own_files = [f"--kubeconfig={self.admin}", f"--cache-dir={self._folder}/cache"]
+        return await output_of("kubectl", *own_files, "--warnings-as-errors", *words, given=given)
+
+    async def install(self, namespace, values):
+        """Install the chart, or upgrade it."""
+        await helm("upgrade", values, "--install", "--namespace", namespace, kubeconfig=self.admin)
+
+    async def get(self, namespace, kinds):
+        return json.loads(await self.kubectl("get", kinds, "--namespace", namespace, "-ojson"))["items"]
 
     async def apply(self, namespace, manifests):
         await self.kubectl("apply", "--namespace", namespace, "--validate=strict", "-f-", given=manifests)
@@ -70,7 +75,6 @@ class Cluster:
         labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
         namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}
         await self.apply(name, json.dumps(namespace))
-        await self.kubectl("create", "serviceaccount", "default", "--namespace", name)
 
 
 @asynccontextmanager
@@ -114,9 +118,26 @@ async def running_cluster(folder):
         ) as server,
     ):
         cluster = Cluster(folder, server, token)
-        await cluster.apply("default", _SCALED_OBJECTS)
-        await cluster.kubectl("wait", "--for=condition=Established", "crd/scaledobjects.keda.sh")
-        yield cluster
+        definitions = [_stand_in_definition(*each) for each in _CUSTOM_KINDS.items()]
+        await cluster.apply("default", yaml.safe_dump_all(definitions))
+        await cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        async with _controllers(cluster.admin, pem, tls):
+            yield cluster
+
+
+def _controllers(kubeconfig, pem, tls):
+    flags = {
+        "kubeconfig": kubeconfig,
+        "controllers": "deployment,replicaset,statefulset,serviceaccount",
+        "leader-elect": "false",
+        "bind-address": "127.0.0.1",
+        "secure-port": (port := free_port()),
+        "tls-cert-file": pem,
+        "tls-private-key-file": pem,
+    }
+    return Program(
+        _command("kube-controller-manager", flags), f"https://127.0.0.1:{port}", "/healthz", tls=tls
+    )
 
 
 def _command(program, flags):

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -23,9 +22,7 @@ CONFIG = ROOT / "config"
 SERVICE_LEVELS = CONFIG / "examples" / "service-levels.yaml"
 TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvgate" / "system"
 """Where `.ci/install-system-packages` puts what Debian lacks."""
-SEARCH_PATH = os.pathsep.join(
-    [f"{TOOLS}/routers/bin", f"{TOOLS}/kubernetes/bin", os.environ["PATH"], "/usr/sbin"]
-)
+SEARCH_PATH = os.pathsep.join([*sorted(map(str, TOOLS.glob("*/bin"))), os.environ["PATH"], "/usr/sbin"])
 _PATIENCE_S = 60
 
 
@@ -69,6 +66,21 @@ class Program:
         await self.stop()
 
 
+class Rejected(Exception):
+    pass
+
+
+async def output_of(*command, given="", env=None):
+    """Run a command to its end. If it fails, raise `Rejected` with what it said."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
+    env = os.environ | {"PATH": SEARCH_PATH} | (env or {})
+    process = await asyncio.create_subprocess_exec(*map(str, command), env=env, **pipes)
+    output, errors = await process.communicate(given.encode())
+    if process.returncode:
+        raise Rejected((output + errors).decode())
+    return output.decode()
+
+
 class Gate(Program):
     def __init__(self, backend_url, config=SERVICE_LEVELS, env=None):
         port, admin_port = free_port(), free_port()
@@ -82,28 +94,6 @@ class Gate(Program):
     async def status(self):
         async with aiohttp.request("GET", f"{self.admin_url}/status?history") as reply:
             return await reply.json()
-
-
-def engine_process(speed):
-    port = free_port()
-    command = [sys.executable, "-m", "kvgate_loadtest.engine", "--port", port, "--speed", speed]
-    return Program(command, f"http://127.0.0.1:{port}", "/health")
-
-
-def balancer(gate_urls, folder, retry_window=None):
-    """The shipped nginx configuration, with its addresses changed, and its window for retries if given."""
-    address = f"127.0.0.1:{free_port()}"
-    shipped = (CONFIG / "balancer" / "nginx.conf").read_text()
-    assert "listen 8000;" in shipped
-    if retry_window:
-        shipped = re.sub(r"(?<=proxy_next_upstream_timeout )\w+", retry_window, shipped)
-    (folder / "nginx.conf").write_text(shipped.replace("listen 8000;", f"listen {address};"))
-    last = (CONFIG / "balancer" / "gates.conf").read_text().splitlines()[-1]
-    servers = [last.replace(last.split()[1], url.removeprefix("http://")) for url in gate_urls]
-    (folder / "gates.conf").write_text("\n".join(servers))
-    return Program(
-        ["nginx", "-e", "stderr", "-p", folder, "-c", "nginx.conf"], f"http://{address}", "/health"
-    )
 
 
 def envoy(layout, gate_urls, folder):

@@ -14,7 +14,6 @@ from kvgate_loadtest.call import Call
 from tests.deployment.stack import CONFIG, ROOT, Program, offer
 from tests.support.vllm import free_port
 
-KUBERNETES = CONFIG / "kubernetes" / "base"
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 
@@ -30,16 +29,6 @@ def test_compose_pins_images_binds_loopback_and_mounts_what_exists():
         assert all(port.startswith("127.0.0.1:") for port in service.get("ports", []))
         sources = [volume.partition(":")[0] for volume in service.get("volumes", [])]
         assert all((ROOT / source).exists() for source in sources if source.startswith("."))
-
-
-def test_a_pod_has_time_to_drain_and_probes_the_right_ports():
-    config = load_config(KUBERNETES / "kvgate.yaml", environ={})
-    pod = next(yaml.safe_load_all((KUBERNETES / "engines.yaml").read_text()))["spec"]["template"]["spec"]
-    (gate,), (engine,) = pod["containers"], pod["initContainers"]
-    draining_s = gate["lifecycle"]["preStop"]["sleep"]["seconds"] + config.server.shutdown_timeout_s
-    assert draining_s < pod["terminationGracePeriodSeconds"]
-    assert [port["containerPort"] for port in gate["ports"]] == [config.server.port, config.server.port + 1]
-    assert config.backends[0].url == f"http://127.0.0.1:{engine['args'][-1]}"
 
 
 def on_loopback(words, engine_port):
@@ -62,7 +51,7 @@ async def test_the_compose_commands_serve_and_pass_the_health_check():
     engine_port, port = free_port(), free_port()
     url = f"http://127.0.0.1:{port}"
     mounted, mount_point, _ = gate["volumes"][0].split(":")
-    swaps = {mount_point: str(ROOT / mounted), "0.0.0.0": "127.0.0.1", None: ""}
+    swaps = {mount_point: str(ROOT / mounted), "0.0.0.0": "127.0.0.1", None: "", "${GATE_CPUS:-1}": "1"}
     env = {name: swaps[value] for name, value in gate["environment"].items()}
     env |= {"KVGATE_PORT": str(port), "KVGATE_ADMIN_PORT": "0"}
     async with (
@@ -78,9 +67,7 @@ async def test_the_compose_commands_serve_and_pass_the_health_check():
     assert not await is_healthy(port)
 
 
-def test_the_balancers_hash_on_the_headers_that_the_gate_reads_and_in_its_order():
+def test_envoy_hashes_on_the_headers_that_the_gate_reads_and_in_its_order():
     envoy = (CONFIG / "balancer" / "envoy" / "sidecars.yaml").read_text()
     assert tuple(re.findall(r"header_name: ([\w-]+)", envoy)) == SESSION_HEADERS
     assert tuple(re.findall(r"prefix: /, headers: \[{ name: ([\w-]+)", envoy)) == SESSION_HEADERS
-    (nginx,) = re.findall(r'map "([^"]+)" \$session ', (CONFIG / "balancer" / "nginx.conf").read_text())
-    assert nginx.split() == list(dict.fromkeys(f"$http_{name}".replace("-", "_") for name in SESSION_HEADERS))

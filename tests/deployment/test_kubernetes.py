@@ -1,25 +1,20 @@
-"""The overlays, against a real API server."""
+"""The chart, installed by Helm on a real control plane."""
 
 import json
-import re
 from urllib.parse import urlsplit
 
 import pytest
 import pytest_asyncio
-import yaml
 
-from kvgate.config.load import load_config
 from kvgate_loadtest.call import Call
 from kvgate_loadtest.engine.server import EngineServer
-from tests.deployment.cluster import Rejected, running_cluster
-from tests.deployment.stack import CONFIG, Program, offer
+from tests.deployment.chart import EVERY_OPTION, IMAGE, LAYOUTS, RELEASE, selects
+from tests.deployment.cluster import running_cluster
+from tests.deployment.stack import Program, Rejected, offer, until
 from tests.support.gate import running_gate
 from tests.support.vllm import free_port
 
 pytestmark = [pytest.mark.system, pytest.mark.asyncio(loop_scope="module")]
-
-KUBERNETES = CONFIG / "kubernetes"
-OVERLAYS = sorted(path.parent.name for path in KUBERNETES.glob("*/kustomization.yaml"))
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -28,85 +23,92 @@ async def cluster(tmp_path_factory):
         yield cluster
 
 
-async def build(cluster, overlay):
-    """An overlay's objects, by kind and name."""
-    objects = yaml.safe_load_all(await cluster.kubectl("kustomize", KUBERNETES / overlay))
-    return {(each["kind"], each["metadata"]["name"]): each for each in objects}
+async def install(cluster, namespace, values):
+    """Gives the pods, once the controllers have made them all and pod security has admitted them."""
+    await cluster.add_restricted_namespace(namespace)
+    await cluster.install(namespace, values)
+    wanted = sum(
+        each["spec"]["replicas"] for each in await cluster.get(namespace, "deployments,statefulsets")
+    )
+
+    async def all_pods():
+        pods = await cluster.get(namespace, "pods")
+        return len(pods) == wanted and pods
+
+    return await until(all_pods)
 
 
-def pods_of(objects):
-    """A pod for each workload, as its controller would make it."""
-    pods = {}
-    for (kind, name), workload in objects.items():
-        if kind in ("Deployment", "StatefulSet"):
-            template = workload["spec"]["template"]
-            metadata = template["metadata"] | {"name": name}
-            pods[name] = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
-    return pods
+def selectors_in(spec):
+    """Of a Service, a PodDisruptionBudget or a NetworkPolicy."""
+    peers = [peer["podSelector"] for rule in spec.get("ingress", []) for peer in rule["from"]]
+    return [each.get("matchLabels", each) for each in (spec.get("selector") or spec["podSelector"], *peers)]
 
 
-def mounted_files(objects, pod):
-    maps = [each["configMap"]["name"] for each in pod["spec"]["volumes"] if "configMap" in each]
-    return {name: text for each in maps for name, text in objects["ConfigMap", each]["data"].items()}
+@pytest.mark.parametrize("layout", LAYOUTS)
+async def test_a_layouts_pods_are_admitted_as_restricted_and_find_what_they_need(cluster, layout):
+    pods = await install(cluster, layout, LAYOUTS[layout])
+    for each in await cluster.get(layout, "services,poddisruptionbudgets,networkpolicies"):
+        for selector in selectors_in(each["spec"]):
+            assert any(selects(selector, pod) for pod in pods), each
+    mounted = {
+        each["configMap"]["name"]
+        for pod in pods
+        for each in pod["spec"].get("volumes", [])
+        if "configMap" in each
+    }
+    assert mounted <= {each["metadata"]["name"] for each in await cluster.get(layout, "configmaps")}
 
 
-@pytest.mark.parametrize("overlay", OVERLAYS)
-async def test_an_overlay_and_its_pods_are_accepted_as_restricted(cluster, overlay):
-    objects = await build(cluster, overlay)
-    await cluster.add_restricted_namespace(overlay)
-    await cluster.apply(overlay, yaml.safe_dump_all(objects.values()))
-    await cluster.apply(overlay, yaml.safe_dump_all(pods_of(objects).values()))
-
-
-async def test_the_server_rejects_an_unknown_field_and_a_privilege(cluster):
+async def test_the_server_rejects_an_unknown_field_and_a_privileged_pod(cluster):
     await cluster.add_restricted_namespace("faulty")
-    manifests = yaml.safe_dump_all((await build(cluster, "central")).values())
-    with pytest.raises(Rejected, match="unknown field"):
-        await cluster.apply("faulty", manifests.replace("minReadySeconds", "minReadySecs"))
-    with pytest.raises(Rejected, match="PodSecurity"):
-        await cluster.apply("faulty", manifests.replace("Escalation: false", "Escalation: true"))
+    with pytest.raises(Rejected, match="nodeSelecter"):
+        await cluster.install("faulty", {"engine": {"podSpec": {"nodeSelecter": {"gpu": "h100"}}}})
+    await cluster.add_restricted_namespace("privileged")
+    await cluster.install("privileged", {"engine": {"podSpec": {"hostIPC": True}}})
+
+    async def a_pod_was_refused():
+        return "violates PodSecurity" in json.dumps(await cluster.get("privileged", "replicasets"))
+
+    await until(a_pod_was_refused)
 
 
-@pytest.mark.parametrize("overlay", OVERLAYS)
-async def test_an_overlays_parts_name_each_other(cluster, overlay, tmp_path):
-    objects = await build(cluster, overlay)
-    pods = pods_of(objects)
-    files = {name: text for pod in pods.values() for name, text in mounted_files(objects, pod).items()}
-    (tmp_path / "kvgate.yaml").write_text(files["kvgate.yaml"])
-    config = load_config(tmp_path / "kvgate.yaml", environ={})
-    assert config.server.shutdown_timeout_s < pods["kvgate"]["spec"]["terminationGracePeriodSeconds"]
+async def test_an_upgrade_replaces_the_active_gate_first_and_turning_on_keda_keeps_the_engines(cluster):
+    async def workloads():
+        found = await cluster.get("upgraded", "deployments,statefulsets")
+        return {each["metadata"]["name"]: each["spec"] for each in found}
 
-    selector = objects["Service", "kvgate"]["spec"]["selector"].items()
-    (front,) = [pod for pod in pods.values() if selector <= pod["metadata"]["labels"].items()]
-    if front["metadata"]["name"] == "kvgate-envoy":
-        layout = files[front["spec"]["containers"][0]["args"][1].rpartition("/")[2]]
-        gates = re.findall(r"address: (kvgate[\w-]+)", layout)
-        assert gates
-        assert all(("Service", name) in objects for name in gates)
-    for name in filter(None, (backend.dns_name for backend in config.backends)):
-        service = objects["Service", name]["spec"]
-        assert (service["clusterIP"], service["selector"]) == ("None", pods[name]["metadata"]["labels"])
-    for rule in (each["spec"] for (kind, _), each in objects.items() if kind == "ScaledObject"):
-        pod = pods[rule["scaleTargetRef"]["name"]]["spec"]
-        model = (pod.get("initContainers") or pod["containers"])[0]["args"][0]
-        assert f'kvgate_model_engines_needed{{model="{model}"}}' in rule["triggers"][0]["metadata"]["query"]
+    async def new_pods():
+        pods = await cluster.get("upgraded", "pods")
+        return [
+            pod for pod in pods if pod["metadata"]["uid"] not in {each["metadata"]["uid"] for each in old}
+        ]
+
+    old = await install(cluster, "upgraded", {"engine": {"replicas": 3}})
+    before = await workloads()
+    await cluster.install(
+        "upgraded", {"keda": EVERY_OPTION["keda"], "gate": IMAGE | {"config": {"policy": "strict"}}}
+    )
+    assert [name for name, spec in (await workloads()).items() if spec != before[name]] == ["llm-gate"]
+    (replaced,) = await until(new_pods)
+    (active,) = [
+        each for each in await cluster.get("upgraded", "services") if each["metadata"]["name"] == "llm-active"
+    ]
+    assert selects(active["spec"]["selector"], replaced)
 
 
 async def test_vllm_router_finds_a_ready_pod_with_the_rights_that_it_is_given(cluster):
-    namespace, objects = "discovery", await build(cluster, "vllm-router")
-    pods = pods_of(objects)
-    await cluster.add_restricted_namespace(namespace)
-    await cluster.apply(namespace, yaml.safe_dump_all([*objects.values(), pods["kvgate"]]))
+    pods = await install(cluster, namespace := "discovery", LAYOUTS["vllm-router"])
+    by_container = {pod["spec"]["containers"][0]["name"]: pod for pod in pods}
     ready = {"phase": "Running", "podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]}
     patch = ["--subresource=status", "--type=merge", "--patch", json.dumps({"status": ready})]
-    await cluster.kubectl("patch", "pod/kvgate", "--namespace", namespace, *patch)
-    token = await cluster.kubectl("create", "token", "kvgate-router", "--namespace", namespace)
+    await cluster.kubectl("patch", "pod", by_container["gate"]["metadata"]["name"], "-n", namespace, *patch)
+    token = await cluster.kubectl("create", "token", f"{RELEASE}-vllm-router", "-n", namespace)
 
     async with EngineServer(speed=200) as engine, running_gate(engine) as gate:
-        port, (container,) = free_port(), pods["kvgate-router"]["spec"]["containers"]
+        port, (container,) = free_port(), by_container["router"]["spec"]["containers"]
         command = [
-            CONFIG / "balancer" / "vllm-router" / "start",
-            *(flag.replace("$(NAMESPACE)", namespace) for flag in container["args"]),
+            *container["command"],
+            *container["args"],
             *("--host=127.0.0.1", f"--port={port}", f"--prometheus-port={free_port()}"),
             f"--service-discovery-port={urlsplit(gate.url).port}",
         ]

@@ -1,4 +1,4 @@
-"""Sidecars behind real Envoy, real nginx and real vllm-router."""
+"""Sidecars behind real Envoy and real vllm-router."""
 
 import asyncio
 import secrets
@@ -9,7 +9,7 @@ from itertools import chain, count
 import pytest
 
 from kvgate.routes.session_ids import SESSION_HEADERS
-from tests.deployment.stack import Gate, balancer, envoy, vllm_router
+from tests.deployment.stack import Gate, envoy, vllm_router
 from tests.server.client import CHAT, begin, chat, completion, generations, get, send
 from tests.support.gate import eventually, running_gate
 
@@ -82,13 +82,8 @@ async def id_that_hashes_to(engine, front):
     return headers
 
 
-@pytest.fixture(params=["envoy", "nginx"])
-def either(request, by_header, tmp_path):
-    return by_header if request.param == "envoy" else partial(balancer, folder=tmp_path)
-
-
-async def test_a_sub_agent_goes_to_its_parents_gate(start_pods, either):
-    engines, _, front = await start_pods(either)
+async def test_a_sub_agent_goes_to_its_parents_gate(start_pods, by_header):
+    engines, _, front = await start_pods(by_header)
     for n in range(8):
         parent = Conversation(f"parent-{n}", headers={"x-session-id": f"p{n}"})
         child = Conversation(f"child-{n}", headers={"x-session-id": f"c{n}", "x-parent-session-id": f"p{n}"})
@@ -96,13 +91,13 @@ async def test_a_sub_agent_goes_to_its_parents_gate(start_pods, either):
         assert parent.turns_on(engines) == child.turns_on(engines)
 
 
-async def test_what_a_killed_gate_had_begun_is_not_run_again(start_engine, either, tmp_path):
+async def test_what_a_killed_gate_had_begun_is_not_run_again(start_engine, by_header, tmp_path):
     (config := tmp_path / "kvgate.yaml").write_text("engine: {hang_s: 600}")
     engine = await start_engine()
     async with (
         Gate(engine.url, config) as one,
         Gate(engine.url, config) as other,
-        either([one.url, other.url]) as front,
+        by_header([one.url, other.url]) as front,
     ):
         engine.pause()
         request = begin(front, CHAT, chat())
@@ -116,8 +111,8 @@ async def test_what_a_killed_gate_had_begun_is_not_run_again(start_engine, eithe
         assert [(await send(front)).status for _ in range(4)] == [200] * 4
 
 
-async def test_a_session_stays_on_one_engine_by_any_of_the_gates_headers(start_pods, either):
-    engines, _, front = await start_pods(either)
+async def test_a_session_stays_on_one_engine_by_any_of_the_gates_headers(start_pods, by_header):
+    engines, _, front = await start_pods(by_header)
     talks = [
         Conversation(f"{name}-{n}", headers={name: str(n)}) for name in SESSION_HEADERS for n in range(12)
     ]
