@@ -96,6 +96,12 @@ class Gate(Program):
             return await reply.json()
 
 
+def engine_process(speed):
+    port = free_port()
+    command = [sys.executable, "-m", "kvgate_loadtest.engine", "--port", port, "--speed", speed]
+    return Program(command, f"http://127.0.0.1:{port}", "/health")
+
+
 def envoy(layout, gate_urls, folder):
     """A shipped Envoy configuration, with its addresses changed. A pair's active gate comes first."""
     config, port = yaml.safe_load((CONFIG / "balancer" / "envoy" / f"{layout}.yaml").read_text()), free_port()
