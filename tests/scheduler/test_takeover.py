@@ -15,10 +15,10 @@ _texts = count(10_000)
 
 
 class Successor(Rig):
-    def __init__(self, hits_so_far=1000, **settings):
+    def __init__(self, hits_so_far=1000, running=0, **settings):
         super().__init__({each: pool(200_000, max_model_len=64_000) for each in (A, B)}, **settings)
         for each in (A, B):
-            self.scheduler.observe(each, EndpointMetrics(0, 0, 0, cache_hit_tokens=hits_so_far), 0.0)
+            self.scheduler.observe(each, EndpointMetrics(0, running, 0, cache_hit_tokens=hits_so_far), 0.0)
 
     def turn(self, tokens=30_000, has_answers=True):
         """Each is of a session of its own, and all open with one trunk."""
@@ -69,6 +69,14 @@ def test_a_history_that_is_cached_nowhere_waits_for_the_others_to_come_back():
     rig.wait(60)
     assert cold in rig.started
     assert cold.waits.until(rig.now_s) == {Wait.SESSION: 60}
+
+
+def test_a_first_turn_that_the_old_gate_gave_up_does_not_start_for_having_come_first():
+    rig = Successor(running=5)
+    first, warm = rig.turn(has_answers=False), rig.turn()
+    rig.answer_probes(lambda request, endpoint: 29_000 if request is warm else TRUNK_TOKENS)
+    assert list(rig.started) == [warm]
+    assert first.is_queued
 
 
 @pytest.mark.parametrize(

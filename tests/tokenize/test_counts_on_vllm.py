@@ -3,9 +3,11 @@
 import asyncio
 import json
 import uuid
+from array import array
 
 import pytest
 
+from kvgate.routes.parsed import ParsedRequest
 from kvgate.routes.responses import find_response_id
 from kvgate.routes.table import find_route
 from kvgate.routes.usage import TAIL_BYTES, find_counts
@@ -124,6 +126,15 @@ async def test_a_chunk_fills_the_cache_for_its_request(shape, session, tools_vll
     assert cost.sliceable
     assert (await server.post(shapes.COMPLETIONS, request.chunk_body(513)))[0] == 200
     assert find_counts((await server.post(path, encoded(fields)))[1]).cached_tokens == 512
+
+
+async def test_a_probe_tells_its_hit_with_no_flag_set(session, vllm_url):
+    server = Server(session, vllm_url)
+    request = ParsedRequest(model=MODEL, cache_salt=uuid.uuid4().hex, token_ids=array("I", range(100, 3100)))
+    assert (await server.post(shapes.COMPLETIONS, request.chunk_body(1025)))[0] == 200
+    replies = [await server.post("/v1/responses", request.probe_body(tokens)) for tokens in (257, 2049, 2049)]
+    counts = [find_counts(reply) for _, reply in replies]
+    assert counts == [((257, 1), 256), ((2049, 1), 1024), ((2049, 1), 2048)]
 
 
 async def test_stored_history_is_counted_from_the_earlier_usage(session, tools_vllm_url, local_estimators):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from kvgate_policies import tuning
 from kvgate_policies.admission import rotation
 from kvgate_policies.cache.sessions import Session
+from kvgate_policies.cache.takeover import Takeover
 from kvgate_policies.decisions import SendChunk
 from kvgate_policies.endpoint.info import EndpointMetrics
 from kvgate_policies.endpoint.state import Endpoint
@@ -21,6 +22,7 @@ from kvgate_policies.settings import Policy
 @dataclass(slots=True)
 class _Search:
     request: Request
+    takeovers: list[Takeover]
     endpoints: deque[Endpoint]
     """Those still to be asked. The rest is about the first."""
     known_tokens: int = 0
@@ -54,22 +56,21 @@ class Searches:
         return request in self._searches
 
     def begin(self, request: Request, session: Session, endpoints: list[Endpoint], now_s: float) -> None:
-        """For a later turn of a session that is new to this gate, if a find would pay for the probes."""
-        session.least_keep_s, opening = 0.0, request.cost.prompts[0].block_hashes[0]
-        if request.has_answers and not session.has_returned:
+        """For a later turn of a session that is new to this gate, if a find would pay for the probes.
+
+        The old gate's waiting turns come before any other, so a first turn among them is looked for too.
+        By the end of that, its client is known for an agent, and it does not start at once.
+        """
+        takeovers = [each.cache.takeover for each in endpoints]
+        if not session.has_returned and (request.has_answers or any(t.is_imminent(now_s) for t in takeovers)):
             to_ask = deque(each for each in endpoints if _may_probe(each, request, now_s))
             if to_ask and not any(_is_cheap(request, each, len(to_ask)) for each in endpoints):
-                session.is_under_way = True
+                session.is_under_way |= request.has_answers
                 to_ask.rotate(request.serial)
-                self._searches[request] = self._due[request] = _Search(request, to_ask)
+                self._searches[request] = self._due[request] = _Search(request, takeovers, to_ask)
                 for each in to_ask:
                     each.cache.takeover.seek(request, each.allocation_for(request).blocks(), now_s)
-        for endpoint in endpoints:
-            if (takeover := endpoint.cache.takeover).is_settling(now_s):
-                if request in self:
-                    takeover.openings.add(opening)
-                if opening in takeover.openings:
-                    session.least_keep_s = takeover.settle_s
+        _keep_for_now(request, takeovers, now_s)
 
     def next_steps(self, now_s: float) -> Iterator[SendChunk | Request]:
         """The probes to send, and the requests whose search is over."""
@@ -78,6 +79,7 @@ class Searches:
                 self._pass_on(search)
             if not search.endpoints:
                 self.end(request)
+                _keep_for_now(request, search.takeovers, now_s)
                 yield request
                 continue
             if not search.end_token:
@@ -128,8 +130,8 @@ def watch(endpoint: Endpoint, metrics: EndpointMetrics, now_s: float) -> None:
     if not endpoint.kv_cache.allocations and now_s - endpoint.prefills.last_sent_s > tuning.STALE_SCRAPE_S:
         _, hit_tokens = scrapes.counted_since_last(metrics)
         if hit_tokens if scrapes.last else metrics.cache_hit_tokens:
-            takeover.expect()
-    if scrapes.is_shared:
+            takeover.expect(now_s)
+    if scrapes.is_shared if scrapes.last else metrics.running:
         takeover.shared_s = now_s
     if metrics.means:
         is_disturbed = takeover.own_share(now_s) < 1 or takeover.is_handing_over(now_s)
@@ -145,7 +147,15 @@ def may_rebuild(endpoint: Endpoint, need: rotation.Need, now_s: float) -> bool:
     if need.is_slight or (share := cache.takeover.own_share(now_s)) == 1:
         return True
     claimed_blocks = cache.prefixes.leased_blocks + sum(cache.takeover.sought_blocks.values())
-    return claimed_blocks + need.blocks <= share * cache.blocks
+    return claimed_blocks + endpoint.scrapes.external_blocks(now_s) + need.blocks <= share * cache.blocks
+
+
+def _keep_for_now(request: Request, takeovers: list[Takeover], now_s: float) -> None:
+    """Its session gets a lease, or waits for one, though no pause of its like has been timed yet."""
+    assert request.session is not None
+    opening = request.cost.prompts[0].block_hashes[0]
+    settles_s = [each.settle_s for each in takeovers if opening in each.openings and each.is_settling(now_s)]
+    request.session.least_keep_s = max(settles_s, default=0.0)
 
 
 def _is_cheap(request: Request, endpoint: Endpoint, engines: int) -> bool:

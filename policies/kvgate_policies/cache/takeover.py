@@ -27,14 +27,16 @@ class Takeover:
         """Infinite until the first search, as a standby may wait for days."""
         self._untold_hits = 0.0
 
-    def expect(self) -> None:
+    def expect(self, now_s: float) -> None:
         """The engine has had cache hits while this gate sent it nothing."""
-        if not self.sought_blocks:
+        if not (self.sought_blocks or self.is_settling(now_s)):
             self._began_s, self.openings = math.inf, set()
 
     def seek(self, request: Request, blocks: int, now_s: float) -> None:
         self.sought_blocks[request] = blocks
         self._began_s = min(self._began_s, now_s)
+        if request.has_answers and self.is_settling(now_s):
+            self.openings.add(request.cost.prompts[0].block_hashes[0])
 
     def note_probe(self, *, told_hit: bool) -> None:
         """Some engines tell no hit, and some leave out only a hit of zero."""
@@ -43,6 +45,11 @@ class Takeover:
     def is_on(self, now_s: float) -> bool:
         """It lasts as long as the old gate may hold a turn."""
         return now_s - self._began_s < tuning.SDK_TIMEOUT_S and self._untold_hits < tuning.TRUSTED_SAMPLES
+
+    def is_imminent(self, now_s: float) -> bool:
+        """Another gate is at work, and no session of its has come here yet."""
+        is_early = self._began_s == math.inf or self.is_settling(now_s)
+        return is_early and not self.openings and now_s - self.shared_s < self.settle_s
 
     def is_settling(self, now_s: float) -> bool:
         return 0 <= now_s - self._began_s < self.settle_s and self.is_on(now_s)
