@@ -30,6 +30,7 @@ from kvgate_loadtest.live.runner import play
 from kvgate_loadtest.run import Run
 from kvgate_loadtest.what_if import capacity_of
 from kvgate_loadtest.workloads import builtin
+from kvgate_loadtest.workloads.capacity import Capacity
 from kvgate_loadtest.workloads.load import Load, Shape
 from kvgate_loadtest.workloads.sessions import Pauses
 from kvgate_policies.settings import Slo
@@ -87,23 +88,26 @@ def engine() -> Program:
     return Program(command, f"http://127.0.0.1:{port}", "/health")
 
 
-def shares_of_load(parts: int, seed: int) -> list[list[Arrival]]:
-    """The built-in `agents` workload, at the engines' speed, dealt out evenly."""
-    capacity = capacity_of(CARD)
+def agents_load(capacity: Capacity, engines: int, speed: float, shape: Shape) -> list[Arrival]:
+    """The built-in `agents` workload, for engines that run so many times faster than their card."""
     workload = builtin.agents(capacity)
     (team,), (chats,) = workload.agents, workload.streams
     assert isinstance(team.pause_s, Pauses)
     assert chats.rate is not None
-    pauses = Pauses(team.pause_s.median / SPEED, team.pause_s.sigma, team.pause_s.max / SPEED)
+    pauses = Pauses(team.pause_s.median / speed, team.pause_s.sigma, team.pause_s.max / speed)
     workload = structs.replace(
         workload,
         agents=[structs.replace(team, pause_s=pauses)],
-        streams=[structs.replace(chats, rate=chats.rate * ENGINES * SPEED)],
+        streams=[structs.replace(chats, rate=chats.rate * engines * speed)],
     )
-    agents = ENGINES * team.size(capacity)
-    shape = Shape(seed, duration_s=DURATION_S / SPEED, agents=agents, timeout_s=SDK_TIMEOUT_S / SPEED)
-    load = Load(workload, capacity, shape)
-    arrivals: list[Arrival] = [*load.agents(), *load.calls()]
+    agents = shape.agents or engines * team.size(capacity)
+    load = Load(workload, capacity, replace(shape, agents=agents, timeout_s=SDK_TIMEOUT_S / speed))
+    return [*load.agents(), *load.calls()]
+
+
+def shares_of_load(parts: int, seed: int) -> list[list[Arrival]]:
+    """Dealt out evenly."""
+    arrivals = agents_load(capacity_of(CARD), ENGINES, SPEED, Shape(seed, duration_s=DURATION_S / SPEED))
     return [sorted(arrivals[part::parts], key=attrgetter("at_s")) for part in range(parts)]
 
 
