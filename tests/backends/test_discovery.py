@@ -6,10 +6,11 @@ import trustme
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvgate.backends.control import BackendError
-from kvgate.backends.discovery import discover
+from kvgate.backends.control import BackendError, Control, new_session
+from kvgate.backends.discovery import adapter_for
 from kvgate.backends.exposition import Exposition, MetricSample
 from kvgate.backends.settings import BackendSettings, EngineKind, EngineSettings
+from kvgate.backends.trust import Trust
 from kvgate_loadtest.engine.card import Card
 from kvgate_policies.admission.scratch import OLDER_VLLM_LOGITS, SGLANG_LOGITS, VLLM_LOGITS
 from kvgate_policies.endpoint.info import CacheConfig, EndpointMetrics
@@ -17,6 +18,14 @@ from tests.backends import servers
 from tests.support.vllm import MODEL, free_port
 
 NAMES = frozenset({servers.MODEL})
+
+
+async def discover(url, api_key=None, ca_file=None, engine=None):
+    settings = BackendSettings(url, api_key, ca_file)
+    async with new_session() as session:
+        control = Control(session, settings.base_url, Trust.read(settings).context)
+        control.authorization = settings.authorization
+        return await (await adapter_for(control, engine or EngineSettings())).discover()
 
 
 def recorded(name):
@@ -199,7 +208,7 @@ async def test_tls_is_verified_against_the_ca_file(start_engine, tmp_path):
     assert (await discover(engine.url, ca_file=str(tmp_path / "ca.pem"))).kind == "vllm"
     with pytest.raises(BackendError, match=r"certificate was rejected.*ca_file"):
         await discover(engine.url)
-    with pytest.raises(BackendError, match="not a readable PEM file"):
+    with pytest.raises(ValueError, match="not a readable PEM file"):
         await discover(engine.url, ca_file=str(tmp_path))
 
 

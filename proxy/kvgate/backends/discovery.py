@@ -1,33 +1,17 @@
-"""Tell which engine is at an address, and measure it."""
+"""Tell which engine is at an address."""
 
-from kvgate.backends.adapter import Adapter, ServerInfo
-from kvgate.backends.control import BackendError, Control, new_session
+from kvgate.backends.adapter import Adapter
+from kvgate.backends.control import BackendError, Control
 from kvgate.backends.exposition import Exposition
 from kvgate.backends.generic import GenericAdapter
-from kvgate.backends.settings import BackendSettings, EngineKind, EngineSettings
+from kvgate.backends.settings import EngineKind, EngineSettings
 from kvgate.backends.sglang import SglangAdapter
-from kvgate.backends.trust import Trust
 from kvgate.backends.vllm import VllmAdapter
 
 _ADAPTERS: dict[EngineKind, type[Adapter]] = {
     adapter.kind: adapter for adapter in (VllmAdapter, SglangAdapter, GenericAdapter)
 }
 _SELF_NAMING = (EngineKind.VLLM, EngineKind.SGLANG)
-
-
-async def discover(
-    url: str, api_key: str | None = None, ca_file: str | None = None, engine: EngineSettings | None = None
-) -> ServerInfo:
-    """Measure a server once. A `BackendError` says why that cannot be done."""
-    try:
-        tls = Trust.read(settings := BackendSettings(url, api_key, ca_file=ca_file)).context
-    except ValueError as error:
-        raise BackendError(str(error)) from None
-    async with new_session() as session:
-        control = Control(session, settings.base_url, tls)
-        control.authorization = settings.authorization
-        adapter = await adapter_for(control, engine or EngineSettings())
-        return await adapter.discover()
 
 
 async def adapter_for(control: Control, engine: EngineSettings) -> Adapter:
