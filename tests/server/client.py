@@ -64,7 +64,11 @@ async def send(server, path=COMPLETIONS, body=None, *, method="POST", headers=No
     async with aiohttp.ClientSession() as session:
         payload = aiohttp.BytesPayload(data) if data and len(data) < 1 << 20 else data and _whole(data)
         async with session.request(method, url, data=payload, headers=headers, **options) as reply:
-            return Answer(reply.status, reply.headers, await reply.read())
+            answer = Answer(reply.status, reply.headers, await reply.read())
+    # A worker's record of a request can reach the main process after its reply has reached the client.
+    reporting = server.workers if getattr(server, "is_awaited", False) else ()
+    await asyncio.gather(*(worker.catch_up() for worker in reporting), return_exceptions=True)
+    return answer
 
 
 async def _whole(data):

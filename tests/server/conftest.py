@@ -18,13 +18,14 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
-async def start_gate(start_engine, caplog, workers):
+async def start_gate(start_engine, caplog, workers, request):
     """`await start_gate(*backends, **settings)`. Its `records` are what it told its telemetry."""
     async with AsyncExitStack() as stack:
 
         async def start(*backends, **settings):
             settings["server"] = {"workers": workers} | settings.get("server", {})
             gate = await stack.enter_async_context(running_gate(*backends, **settings))
+            gate.is_awaited = workers > 1 and request.node.get_closest_marker("also_with_workers")
             gate.records, finish = [], gate.telemetry.finish
             gate.telemetry.finish = lambda record: (gate.records.append(record), finish(record))
             return gate

@@ -4,6 +4,7 @@ A probe is a chunk whose reply tells its cache hit. A miss is computed and evict
 goes only a little past what that engine is known to have, and the next ones reach further while they hit.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -135,7 +136,8 @@ def watch(endpoint: Endpoint, metrics: EndpointMetrics, now_s: float) -> None:
         takeover.shared_s = now_s
     if metrics.means:
         is_disturbed = takeover.own_share(now_s) < 1 or takeover.is_handing_over(now_s)
-        endpoint.latency.consult(metrics.means, is_disturbed=is_disturbed)
+        is_unused = endpoint.prefills.last_sent_s == -math.inf
+        endpoint.latency.consult(metrics.means, is_unused=is_unused, is_disturbed=is_disturbed)
     takeover.settle_s = tuning.TAKEOVER_REFILLS * endpoint.refill_s(config.max_model_len, config.blocks)
 
 

@@ -94,12 +94,12 @@ class LatencyPredictor:
         slope = self.token_s + start * self.pair_s
         return int(2 * budget_s / (slope + (slope**2 + 2 * self.pair_s * budget_s) ** 0.5))
 
-    def consult(self, means: Means, *, is_disturbed: bool) -> None:
+    def consult(self, means: Means, *, is_unused: bool, is_disturbed: bool) -> None:
         """Start from the engine's own record, and stay near it while another gate's prefills spoil ours."""
         prefill_s = max(means.prefill_s - means.token_gap_s, tuning.LEAST_INTERVAL_SHARE * means.prefill_s)
         token_s = prefill_s / means.computed_tokens / (1 + _PAIR.ratio * means.prompt_tokens)
         self._slowest_token_s = tuning.OUTLIER_RATIO * token_s if is_disturbed else math.inf
-        if not (self._prefill.samples or self._decode.samples):
+        if is_unused:  # Afterwards the record of a new engine is that of this gate's first burst.
             self._start_from(means.token_gap_s, token_s)
 
     def learn(self, interval: Interval, slowest_token_s: float = math.inf) -> None:
