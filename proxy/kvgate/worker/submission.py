@@ -7,6 +7,7 @@ reaches a handler just as it is cancelled is still given back when the block end
 import asyncio
 from collections.abc import Callable
 from itertools import count
+from time import monotonic
 from typing import NamedTuple, Self
 
 from kvgate.coordinator.desk import Desk
@@ -56,7 +57,9 @@ class Submissions:
     def _report_soon(self) -> None:
         if not self._is_report_due:
             self._is_report_due = True
-            asyncio.get_running_loop().call_later(_REPORT_EVERY_S, self._report)
+            # On one beat for all workers, so that the coordinator wakes once for them all.
+            delay_s = 1.5 * _REPORT_EVERY_S - (monotonic() + _REPORT_EVERY_S / 2) % _REPORT_EVERY_S
+            asyncio.get_running_loop().call_later(delay_s, self._report)
 
     def _report(self) -> None:
         self._is_report_due = False
