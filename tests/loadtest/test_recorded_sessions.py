@@ -115,7 +115,8 @@ async def test_the_gate_finds_its_own_logs_sessions_again_when_it_is_replayed(en
         write_json_lines(log, lines)
         return len(lines), len({line["session"] for line in lines}), run["hit_rate"]
 
-    lengths = "first_tokens: 3000, new_tokens: 100, answer_tokens: 50, tenant: team"
+    # A shorter turn would start uncounted, and might be over before its count had shown its session.
+    lengths = "first_tokens: 8000, new_tokens: 100, answer_tokens: 50, tenant: team"
     (job := tmp_path / "job.yaml").write_text(f"agents: [{{count: 2, sessions: 1, turns: 4, {lengths}}}]")
     recorded = await logged_by_a_gate(job, tmp_path / "first.jsonl")
     replayed = await logged_by_a_gate(tmp_path / "first.jsonl", tmp_path / "second.jsonl")

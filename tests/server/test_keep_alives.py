@@ -235,7 +235,7 @@ async def test_a_queued_stream_gets_the_interval_of_its_engines_comments(
 
 
 def test_an_engines_comment_is_timed_from_whatever_came_before_it():
-    silences, progress = [], Progress(Dialect.OPENAI, lambda: None, lambda _: None)
+    silences, progress = [], Progress(Dialect.OPENAI, lambda _: None)
     progress.time_keep_alives(100, silences.append)
     token = b'data: {"choices":[{"delta":{"content":"a"}}]}\n\n'
     for now_s, events in [(105, COMMENT), (107, token), (112, COMMENT), (117, COMMENT), (127, COMMENT * 2)]:

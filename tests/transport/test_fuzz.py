@@ -53,7 +53,7 @@ async def read_reply(data, rng):
         if not transport.closing:
             connection.data_received(piece)
     connection.connection_lost(None)
-    progress, runs = Progress(rng.choice(list(Dialect)), lambda: None, lambda events: None), []
+    progress, runs = Progress(rng.choice(list(Dialect)), lambda _: None), []
     with await exchange as reply:
         assert 200 <= reply.status <= 999
         assert not set("".join([reply.reason, *reply.headers, *reply.headers.values()])) & set("\r\n\0")
@@ -104,8 +104,7 @@ def test_the_framer_changes_no_byte_and_knows_where_it_stopped():
 def test_events_count_the_same_however_they_are_cut(newline):
     stream = (b": keep-alive\n\n" + b'data: {"t": "data: "}\n\n') * 8
     for seed in range(200):
-        counts, framer = [], EventFramer()
-        progress = Progress(Dialect.OPENAI, lambda: None, counts.append)
+        progress, framer = Progress(Dialect.OPENAI, lambda _: None), EventFramer()
         for piece in cut_up(stream.replace(b"\n", newline), Random(seed)):
             progress.note(framer.feed(piece), 0.0)
-        assert sum(counts) == 7, f"seed {seed}"
+        assert progress.events == 7, f"seed {seed}"

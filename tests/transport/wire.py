@@ -85,12 +85,12 @@ class Proxy:
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         return self
 
-    def _first_token(self):
+    def _first_token(self, progress):
         self.first_tokens += 1
 
     async def _handle(self, request):
-        self.http, self.event_counts = request, []
-        self.progress = Progress(self.dialect, self._first_token, self.event_counts.append)
+        self.http = request
+        self.progress = Progress(self.dialect, self._first_token)
         relay = self.relay = Relay(request, self.upstream.timeouts)
         headers, body, ending = for_engine(request.headers), await request.read(), None
         try:

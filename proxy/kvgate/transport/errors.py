@@ -21,8 +21,8 @@ class OutOfSockets(NotSent):
 class EngineFull(NotSent):
     """The engine turned the request away for a limit on its own queue. The backend is not at fault."""
 
-    def __init__(self) -> None:
-        super().__init__("the engine's own queue is full")
+    def __str__(self) -> str:
+        return "the engine's own queue is full"
 
 
 class Broken(UpstreamError):

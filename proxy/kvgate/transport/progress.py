@@ -10,23 +10,21 @@ class Progress:
     __slots__ = (
         "_dialect",
         "_heard_s",
-        "_on_events",
         "_on_first_token",
         "_on_keep_alive",
+        "events",
         "first_token_s",
         "last_event_s",
         "worst_gap_s",
     )
 
-    def __init__(
-        self, dialect: Dialect, on_first_token: Callable[[], None], on_events: Callable[[int], None]
-    ) -> None:
-        """`on_events` is given the number of events in each read after the first token."""
+    def __init__(self, dialect: Dialect, on_first_token: Callable[["Progress"], None]) -> None:
         self._dialect = dialect
         self._on_first_token = on_first_token
-        self._on_events = on_events
         self._on_keep_alive: Callable[[float], None] | None = None
         self._heard_s = 0.0
+        self.events = 0
+        """Those after the first token."""
         self.first_token_s: float | None = None
         """By `time.monotonic`, as is `last_event_s`."""
         self.last_event_s = 0.0
@@ -46,7 +44,7 @@ class Progress:
         if not count:
             self._note_no_token(events, now_s)
             return False
-        self._on_events(count)
+        self.events += count
         if now_s - self.last_event_s > self.worst_gap_s:
             self.worst_gap_s = now_s - self.last_event_s
         self.last_event_s = now_s
@@ -58,7 +56,7 @@ class Progress:
             self._note_no_token(events, now_s)
             return False
         self.first_token_s = self.last_event_s = now_s
-        self._on_first_token()
+        self._on_first_token(self)
         self.note(after.partition(b"\n\n")[2], now_s)
         return True
 

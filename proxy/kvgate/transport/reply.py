@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Callable
+from copy import copy
 from time import monotonic
 from typing import Protocol, Self
 
@@ -203,4 +204,4 @@ class Reply:
 
     def _raise_if_failed(self) -> None:
         if self._error is not None:
-            raise self._error
+            raise copy(self._error)  # Kept here, its traceback would tie the request into a cycle.

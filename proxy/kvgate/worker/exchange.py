@@ -57,8 +57,7 @@ class Exchanges:
         *,
         may_resend: bool = False,
     ) -> Outcome:
-        on_first_token = partial(self._submissions.begin_stream, submission)
-        progress = Progress(context.route.dialect, on_first_token, submission.count_events)
+        progress = Progress(context.route.dialect, partial(self._submissions.begin_stream, submission.serial))
         hider = self._usage_hider(context, backend)
         body = self._body_for(context, submission, asks_for_usage=hider is not None)
         is_accepted = False
@@ -91,7 +90,7 @@ class Exchanges:
             raise
         finally:
             backend.open_requests -= 1
-            self._submissions.end_exchange(submission, was_accepted=is_accepted)
+            self._submissions.end_exchange(submission, progress, was_accepted=is_accepted)
             context.note_stream(progress)
             if is_accepted:
                 self._note_stored_response(context, submission, backend)

@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 
 from kvgate.coordinator.desk import Desk
 from kvgate.coordinator.messages import Notice, Send, Slice
+from kvgate.transport.progress import Progress
 from kvgate.worker.context import RequestContext
 from kvgate.worker.fleet import Backend
 from kvgate_policies.decisions import Refusal
@@ -38,21 +39,21 @@ class Submissions:
         self.desk = desk
         self.by_serial: dict[int, Submission] = {}
         self.serials = count()
-        self._streams: set[Submission] = set()
+        self._streams: dict[int, Progress] = {}
         self._is_report_due = False
 
     def notify(self, serial: int, notice: Notice) -> None:
         if submission := self.by_serial.get(serial):  # It may have ended while this was on its way.
             submission.receive(notice)
 
-    def begin_stream(self, submission: "Submission") -> None:
-        self.desk.first_token(submission.serial)
-        self._streams.add(submission)
+    def begin_stream(self, serial: int, progress: Progress) -> None:
+        self.desk.first_token(serial)
+        self._streams[serial] = progress
         self._report_soon()
 
-    def end_exchange(self, submission: "Submission", *, was_accepted: bool) -> None:
-        self._streams.discard(submission)
-        self.desk.exchange_ended(submission.serial, submission.outcome, submission.events, was_accepted)
+    def end_exchange(self, submission: "Submission", progress: Progress, *, was_accepted: bool) -> None:
+        self._streams.pop(submission.serial, None)
+        self.desk.exchange_ended(submission.serial, submission.outcome, progress.events, was_accepted)
 
     def _report_soon(self) -> None:
         if not self._is_report_due:
@@ -64,7 +65,7 @@ class Submissions:
     def _report(self) -> None:
         self._is_report_due = False
         if self._streams:
-            self.desk.count_events({each.serial: each.events for each in self._streams})
+            self.desk.count_events({serial: each.events for serial, each in self._streams.items()})
             self._report_soon()
 
 
@@ -81,7 +82,6 @@ class Submission:
         "body",
         "cached_tokens",
         "committed",
-        "events",
         "is_acknowledged",
         "is_started",
         "is_turned_away",
@@ -106,7 +106,6 @@ class Submission:
         self.outcome = Outcome.CANCELLED
         """What the scheduler is told at the end, with `usage`."""
         self.usage: Usage | None = None
-        self.events = 0
         self.is_acknowledged = self.was_admitted = self.is_started = False
         self.cached_tokens = 0
         """By the scheduler's belief."""
@@ -161,9 +160,6 @@ class Submission:
         """Queue it again, as no engine has begun it. False if it has been tried too often."""
         self.is_started = False
         return await self._submissions.desk.retry(self.serial, self._context.relay.started)
-
-    def count_events(self, events: int) -> None:
-        self.events += events
 
     def note_probe(self, probe: Slice, hit_tokens: int | None) -> None:
         """One that misses leaves a prefix there, which is no more the client's hit than a slice's is."""
