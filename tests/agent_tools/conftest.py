@@ -1,1 +1,1 @@
-from tests.server.conftest import start_full_gate, start_gate  # noqa: F401
+from tests.server.conftest import start_full_gate, start_gate, workers  # noqa: F401

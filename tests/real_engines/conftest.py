@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.server.conftest import start_gate  # noqa: F401
+from tests.server.conftest import start_gate, workers  # noqa: F401
 from tests.support.vllm import MODEL, EngineProcess
 
 _LAUNCHERS = Path(__file__).parent.parent / "cpu_engines"
