@@ -57,9 +57,8 @@ class _Traffic:
     """One model's."""
 
     work: _Average = field(default_factory=_Average)
-    """Engine seconds a second."""
+    """Engine seconds a second, for all but the sessions that have their room."""
     residents_work: _Average = field(default_factory=_Average)
-    """The part of that which is for sessions that have their room."""
     active_sessions: _Average = field(default_factory=_Average)
     """Those that run or pause, and do not wait."""
     refused: LRUCache[object, _Refused] = field(default_factory=lambda: LRUCache(_MAX_REFUSED))
@@ -87,9 +86,8 @@ class Demand:
         # A retry is no more work. A like request that comes much sooner than was told is another client's.
         if refused and now_s >= refused.at_s + refused.retry_after_s / 2 and not refused.has_given_up(now_s):
             return
-        traffic.work.add(request.estimate.engine_s, now_s)
-        if request.estimate.line is Line.TURN:
-            traffic.residents_work.add(request.estimate.engine_s, now_s)
+        work = traffic.residents_work if request.estimate.line is Line.TURN else traffic.work
+        work.add(request.estimate.engine_s, now_s)
 
     def refuse(self, request: Request, retry_after_s: float | None, now_s: float) -> None:
         if retry_after_s is not None and not request.is_background:
@@ -147,10 +145,12 @@ def _add_needs(
         if each.lease_tokens and now_s < each.at_s + each.retry_after_s
     ]
     lacking_tokens = held_tokens + turned_away_tokens
+    # Residents ask for more only once served, so anything beyond what there is was overestimated.
+    served = min(traffic.residents_work.follow(0.0, now_s), len(needs))
     # An agent asks for nothing while it waits. With room and time, it would ask for as much as the others.
-    pace = traffic.residents_work.follow(0.0, now_s) / max(traffic.active_sessions.follow(active, now_s), 1.0)
+    pace = served / max(traffic.active_sessions.follow(active, now_s), 1.0)
     stopped = len(lacking_tokens) + sum(each.estimate.line is Line.TURN for each in waiting)
-    time = traffic.work.follow(0.0, now_s) + stopped * min(pace, 1.0)
+    time = traffic.work.follow(0.0, now_s) + served + stopped * min(pace, 1.0)
 
     backlog_s: defaultdict[object, float] = defaultdict(float)
     for request in waiting_for_capacity(waiting):

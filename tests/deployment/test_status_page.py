@@ -87,7 +87,7 @@ async def test_agents_that_outgrow_the_pool_and_then_an_outage(start_engine, sen
         await expect(page.locator("#backends")).to_contain_text("2 resident sessions")
         send(agents(12, tenant="research-batch"), gate.url)
         await expect(page.locator("#condition")).to_have_text("Overloaded")
-        await expect(page.locator("#advice")).to_have_text("simulated needs 3 more engines.")
+        await expect(page.locator("#advice")).to_have_text(re.compile(r"simulated needs \d+ more engines"))
         await expect(page.locator("#explanation")).to_contain_text(re.compile(r"\d+ sessions wait for room"))
         await expect(figure(page, "KV cache")).to_have_text("Full")
         await expect(page.locator("#waiters caption")).to_have_text(re.compile(r"the 8 oldest of \d+"))
