@@ -88,6 +88,13 @@ groups:
         annotations:
           summary: A gate could not reload its config, and runs on the old one. Run kvgate check --config.
 
+      - alert: KvgateLimitStoreDown
+        expr: kvgate_limit_store_up == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: A gate cannot reach the limit store, so it allows each tenant its whole limit.
+
       - alert: KvgateLogDropping
         expr: rate(kvgate_log_dropped_lines_total[5m]) > 0
         for: 5m

@@ -129,6 +129,19 @@ tests:
             exp_annotations:
               summary: A gate could not reload its config, and runs on the old one. Run kvgate check --config.
 
+  - name: one gate has lost the limit store, and another has it back
+    interval: 1m
+    input_series:
+      - { series: 'kvgate_limit_store_up{instance="lost"}', values: "1 0+0x9" }
+      - { series: 'kvgate_limit_store_up{instance="back"}', values: "1 0 0 0 1+0x6" }
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: KvgateLimitStoreDown
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: lost }
+            exp_annotations:
+              summary: A gate cannot reach the limit store, so it allows each tenant its whole limit.
+
   - name: traffic goes around the gate
     interval: 1m
     input_series:
