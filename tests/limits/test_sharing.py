@@ -48,6 +48,13 @@ async def test_a_burst_over_three_gates_gets_the_limit_exactly(join, limits):
     assert await how_many_pass(gates, Tenant("other", limits=limits), 1) == 3
 
 
+async def test_a_new_url_of_the_same_store_counts_no_place_twice(join, valkey):
+    gate, tenant = await join(), Tenant("team", limits=Limits(max_concurrent=2))
+    assert await passes(gate, tenant, "held")
+    await gate.configure(LimitSettings(f"{valkey.url}/0"))
+    assert await passes(gate, tenant)
+
+
 async def test_a_place_that_one_gate_frees_is_free_at_another(join):
     first, second = await join(), await join()
     assert await passes(first, ONE_PLACE, "held")

@@ -4,6 +4,7 @@ import asyncio
 import json
 import signal
 import ssl
+import time
 from contextlib import AsyncExitStack
 
 import psutil
@@ -131,6 +132,45 @@ async def test_the_tokens_of_a_dead_workers_request_are_not_refunded(start_gate,
     assert (await send(gate, body=completion(prompt=ids(990, seed=1)))).code == "token_rate_limit"
 
 
+async def test_a_dead_workers_stream_is_logged_with_its_arrival_and_its_tokens(gate, engine):
+    engine.pause()
+    sent_at = time.time()
+    lost = begin(gate, body=completion(100, ids(500), stream=True))
+    await engine.until(lambda: engine.waiting)
+    await engine.step(10)
+    await eventually(lambda: any(request.events > 5 for request in gate.driver.senders))
+    seen_at = time.time()
+    await kill_all(gate)
+    await asyncio.gather(lost, return_exceptions=True)
+    (record,) = gate.records
+    assert sent_at <= record.arrived_at <= seen_at
+    assert record.used.prompt == 500
+    assert 5 < record.used.answer < 100
+
+
+async def test_a_request_that_died_in_the_queue_has_used_no_tokens(start_full_gate):
+    gate, engine, _ = await start_full_gate(tenants={"team": {"tokens_per_minute": 3500}})
+    lost = begin(gate, body=hog(), headers={"x-tenant": "team"})
+    await eventually(lambda: queued(gate))
+    await kill_all(gate)
+    await asyncio.gather(lost, return_exceptions=True)
+    engine.resume()
+    assert (await send(gate, body=hog(), headers={"x-tenant": "team"})).status == 200
+
+
+async def test_a_client_that_another_worker_knew_waits_for_its_backend(start_engine, start_gate):
+    engine, key = await start_engine(api_key="secret"), {"Authorization": "Bearer secret"}
+    gate = await start_gate(engine, backend_api_key="secret")
+    assert (await send(gate, headers=key)).status == 200
+    await engine.stop()
+    await kill_all(gate)
+    waiting = begin(gate, headers=key)
+    await eventually(lambda: queued(gate) or waiting.done())
+    assert (await send(gate, headers={"Authorization": "Bearer guess"})).code == "no_backend"
+    await engine.start()
+    assert (await waiting).status == 200
+
+
 async def test_a_dead_workers_waiters_leave_the_queue(start_full_gate):
     gate, engine, _ = await start_full_gate()
     waiters = [begin(gate, body=hog()) for _ in range(3)]
@@ -148,6 +188,10 @@ async def test_a_stopped_worker_delays_no_other_and_is_replaced(gate, monkeypatc
     requests = [begin(gate, body=completion(prompt=ids(50, seed))) for seed in range(2)]
     await asyncio.wait(requests, return_when=asyncio.FIRST_COMPLETED)
     assert [(await send(gate)).status for _ in range(5)] == [200] * 5
+    children = gate._pool._children.values()
+    await eventually(lambda: any(time.monotonic() - each.asked_s > pool._SLOW_S for each in children))
+    burst = await asyncio.gather(*(get(gate, "/health") for _ in range(40)))
+    assert {each.status for each in burst} == {200}
     stopped.resume()
     assert [(await each).status for each in requests] == [200] * 2
 
@@ -163,11 +207,14 @@ async def test_a_new_worker_starts_with_the_settings_of_the_last_reload(gate, en
     assert (await send(gate)).status == 413
 
 
-async def test_workers_speak_tls(start_gate, engine, tmp_path):
+async def test_workers_speak_tls_and_so_do_new_ones_once_the_files_are_gone(start_gate, engine, tmp_path):
     authority, trusting = trustme.CA(), ssl.create_default_context()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "gate.pem")
     authority.configure_trust(trusting)
     gate = await start_gate(engine, server={"tls_cert_file": str(tmp_path / "gate.pem")})
+    assert (await send(gate, ssl=trusting)).status == 200
+    (tmp_path / "gate.pem").unlink()
+    await kill_all(gate)
     assert (await send(gate, ssl=trusting)).status == 200
 
 
@@ -192,6 +239,8 @@ async def test_no_process_outlives_the_main_one(engine, tmp_path, ending):
             if ending is signal.SIGTERM:
                 for each in family:  # As systemd does.
                     each.terminate()
+            else:
+                family[0].suspend()
             gate.process.send_signal(ending)
             engine.resume()
             (answer,) = await asyncio.gather(running, return_exceptions=True)

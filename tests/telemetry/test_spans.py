@@ -103,6 +103,19 @@ async def test_a_dead_collector_delays_nothing_and_floods_no_log(engine, protoco
     assert [b"OpenTelemetry: " in line for line in said.splitlines() if b" INFO " not in line] == [True]
 
 
+async def test_a_miswritten_header_for_the_collector_keeps_its_key_out_of_the_log(collector):
+    environ = os.environ | collector.variables() | {"OTEL_EXPORTER_OTLP_HEADERS": "Authorization: Bearer k3y"}
+    command = (
+        sys.executable,
+        "-c",
+        "from kvgate.telemetry.tracing import span_exporter; span_exporter().close()",
+    )
+    process = await asyncio.create_subprocess_exec(*command, env=environ, stderr=asyncio.subprocess.PIPE)
+    said = (await process.communicate())[1]
+    assert b"name=value" in said
+    assert b"k3y" not in said
+
+
 async def test_a_refusal_and_a_failure_say_why(traced, collector):
     traced(OTEL_SERVICE_NAME="front")
     start, exporter = span_starter(), span_exporter()

@@ -24,7 +24,7 @@ from kvgate_policies.driver import Driver
 from kvgate_policies.scheduler import Scheduler
 from kvgate_policies.settings import Policy
 
-_MAX_STORED_RESPONSES = 100_000
+_MAX_STORED_RESPONSES = _MAX_ACCEPTED_KEYS = 100_000
 
 
 class Coordinator:
@@ -54,6 +54,8 @@ class Coordinator:
         self.vacancies = Vacancies()
         self.in_flight_by_route: Counter[tuple[str, str]] = Counter()
         self.stored_responses: LRUCache[str, tuple[str, int | None]] = LRUCache(_MAX_STORED_RESPONSES)
+        self.accepted_keys: LRUCache[tuple[str, bytes], bool] = LRUCache(_MAX_ACCEPTED_KEYS)
+        """By backend and digest."""
         self._view = FleetView((), {}, has_quarantine=False)
         self._cleanup = AsyncExitStack()
 

@@ -8,6 +8,7 @@ released when the worker closes it, or by `abandon` if the worker dies.
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from functools import partial
+from hashlib import sha256
 from time import monotonic
 
 from kvgate.backends.backend import Fault
@@ -63,7 +64,7 @@ class Desk:
             backend.passing.add(held := self._tickets[ticket])
             held.releases.append(partial(backend.passing.discard, held))
 
-    def close(self, ticket: int, record: RequestRecord | None, is_lost: bool = False) -> None:
+    def close(self, ticket: int, record: RequestRecord | None) -> None:
         if (held := self._tickets.pop(ticket, None)) is not None:
             for serial in held.submitted:
                 del self._submitted[serial]
@@ -71,8 +72,7 @@ class Desk:
                 release()
             if record is not None:
                 held.complete(record)
-            # Nobody knows what a lost request used, so its estimate stands.
-            self._coordinator.limits.leave(held, None if is_lost else record)
+            self._coordinator.limits.leave(held, record)
         if record is not None:
             self._coordinator.telemetry.finish(record)
 
@@ -84,10 +84,11 @@ class Desk:
         for submitted in sorted(
             self._submitted.values(), key=lambda each: each.request.status is not WAITING
         ):
+            submitted.is_uncounted |= submitted.request.endpoint is not None
             submitted.land(Outcome.CANCELLED)
             self._driver.finish(submitted.request, Outcome.CANCELLED)
         for ticket, record in records.items():
-            self.close(ticket, record, is_lost=True)
+            self.close(ticket, record)
 
     # A submission
 
@@ -200,9 +201,21 @@ class Desk:
             self._coordinator.publish()
 
     async def accepts_key(self, name: str, authorization: str | None) -> bool:
-        if (backend := self._fleet.backends.get(name)) is None:
-            raise BackendError("the backend has been removed")
-        is_accepted = await backend.accepts(authorization)
+        """Raises `BackendError` if it cannot be asked, unless it knew the client, who may wait for it."""
+        accepted = self._coordinator.accepted_keys
+        key = name, sha256((authorization or "").encode(errors="surrogatepass")).digest()
+        try:
+            if (backend := self._fleet.backends.get(name)) is None:
+                raise BackendError("the backend has been removed")
+            is_accepted = await backend.accepts(authorization)
+        except BackendError:
+            if key not in accepted:
+                raise
+            return True
+        if is_accepted:
+            accepted[key] = True
+        else:
+            accepted.pop(key, None)
         self._coordinator.publish()
         return is_accepted
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from time import monotonic
+from time import monotonic, time
 
 from kvgate.backends.backend import Backend
-from kvgate.telemetry.record import RequestRecord
+from kvgate.telemetry.record import WORKER_DIED, RequestRecord
 from kvgate_policies.request import Outcome, Request
 
 
@@ -56,9 +56,11 @@ class Ticket:
         if not self.submitted:
             return None
         request = next(iter(self.submitted.values())).request
+        duration_s = monotonic() - request.arrived_s
         return RequestRecord(
             request.names.request_id,
             request.route,
+            arrived_at=time() - duration_s,
             model=request.model,
             tenant=request.tenant.name,
             key_id=request.names.key_id,
@@ -68,6 +70,6 @@ class Ticket:
             cost=request.cost,
             pool=request.endpoint,
             outcome=Outcome.FAILED,
-            failure_code="worker_died",
-            duration_s=monotonic() - request.arrived_s,
+            failure_code=WORKER_DIED,
+            duration_s=duration_s,
         )

@@ -1,7 +1,6 @@
 """The connection to Valkey or Redis."""
 
 import asyncio
-import os
 from collections.abc import Awaitable, Mapping
 from importlib.resources import files
 
@@ -33,10 +32,11 @@ _REFUSALS = {
 
 
 class Store:
-    def __init__(self, settings: LimitSettings) -> None:
+    def __init__(self, settings: LimitSettings, gate: str = "") -> None:
+        """`gate` is the name under which its places are kept."""
         assert settings.store is not None
         self.name = settings.store_name
-        self._gate = os.urandom(8).hex()
+        self._gate = gate
         # An exchange that failed may have been counted, so it is never sent again.
         self._client = Redis.from_url(settings.store, protocol=2, retry=Retry(NoBackoff(), 0))
         self._script = self._client.register_script(_SCRIPT)

@@ -6,6 +6,7 @@ whatever came of it. A tenant without limits needs no call, and one without `tok
 """
 
 import math
+import os
 from collections.abc import Callable, Hashable
 from functools import partial
 from time import monotonic
@@ -29,6 +30,8 @@ class Verdict(NamedTuple):
 
 class TenantLimits:
     def __init__(self) -> None:
+        self._name = os.urandom(8).hex()
+        """It outlasts a reload, since a new URL may be that of the same store."""
         self._limiters = Limiters()
         self._tickets: dict[Hashable, str] = {}
         """Each one's tenant."""
@@ -46,7 +49,7 @@ class TenantLimits:
         if settings.store is not None:
             from kvgate.limits.store import Store  # Its client is slow to import, and few gates need it.
 
-            self._sharing = Sharing(Store(settings), self._limiters)
+            self._sharing = Sharing(Store(settings, self._name), self._limiters)
             await self._sharing.tried.wait()
 
     async def close(self) -> None:

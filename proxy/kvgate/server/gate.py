@@ -55,7 +55,7 @@ class Gate:
         async with AsyncExitStack() as cleanup:
             await cleanup.enter_async_context(self._coordinator)
             open_main_port = self._serve_here if self.config.server.workers == 1 else self._serve_by_pool
-            server = await open_main_port(cleanup)
+            server = self._server = await open_main_port(cleanup)
             drop_stalled_peers(server, self.config.timeouts.slow_client_s)
             self.url = url_of(server, "https" if self._has_tls else "http")
             await self._open_admin_port(cleanup)
@@ -98,15 +98,18 @@ class Gate:
         config = structs.replace(config, server=structs.replace(config.server, **kept))
         await self._coordinator.configure(config)
         if self._pool:
-            self._pool.settings = config, accounts
+            self._pool.configure(config, accounts)
         for worker in self.workers:
             worker.configure(config, accounts)
+            if config.server.tls_cert_file:
+                worker.load_certificate(config.server.tls_cert_file, config.server.tls_key_file)
+        drop_stalled_peers(self._server, config.timeouts.slow_client_s)
         await self._ask_workers(lambda worker: worker.catch_up(), _ANSWER_S)
         return [f"server.{key}" for key in kept]
 
     async def _serve_here(self, cleanup: AsyncExitStack) -> asyncio.Server:
         desk, settings = Desk(self._coordinator), self.config.server
-        self._own_workers = [worker := Worker(desk, self.config, self._accounts)]
+        self._own_workers = [worker := Worker(desk, self.config, self._accounts, tls_context(settings))]
         desk.attach(worker)
         cleanup.push_async_callback(self._stop_workers)
         server = await bind(worker.listener, settings.host, settings.port, "--port", worker.tls)

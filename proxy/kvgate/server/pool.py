@@ -6,6 +6,7 @@ go on giving new ones to a worker that is stuck.
 
 import asyncio
 import logging
+import math
 import os
 import pickle
 import secrets
@@ -20,6 +21,7 @@ from kvgate.config.errors import ConfigError
 from kvgate.config.schema import Config
 from kvgate.coordinator.coordinator import Coordinator
 from kvgate.coordinator.desk import Desk
+from kvgate.server.certificate import Certificate
 from kvgate.server.channel import Channel, ChannelClosed
 from kvgate.server.worker_process import ChildWorker
 from kvgate.telemetry.worker_metrics import WorkerMetrics
@@ -31,6 +33,8 @@ logger = logging.getLogger(__name__)
 
 _COMMAND = sys.executable, "-P", "-c", "from kvgate.server.worker_process import main; main()"
 _CHECK_EVERY_S = 1.0
+_SLOW_S = 0.25
+"""A worker that is silent for so long gets a connection only if no other can take it."""
 _STUCK_S = 30.0
 """A worker that is silent for so long is replaced, since its requests hold room that others need."""
 _MAX_UNTAKEN = 64
@@ -44,6 +48,8 @@ class _Child:
     untaken: int = 0
     """Connections that it was handed, and has not been heard to have."""
     handed_s: float = 0.0
+    asked_s: float = math.inf
+    """When it was asked for a sign of life that it has not given yet."""
     was_handed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -51,8 +57,7 @@ class WorkerPool:
     """Use it in `async with`. Leaving kills the workers, so `stop` them first."""
 
     def __init__(self, coordinator: Coordinator, config: Config, accounts: Accounts) -> None:
-        self.settings = config, accounts
-        """What a new worker starts with."""
+        self.configure(config, accounts)
         self._coordinator = coordinator
         self._children: dict[int, _Child] = {}
         self.metrics = WorkerMetrics()
@@ -61,9 +66,13 @@ class WorkerPool:
         self._environ = os.environ | {"PYTHONHASHSEED": str(1 + secrets.randbelow(2**32 - 1))}
         self._environ["OPENBLAS_NUM_THREADS"] = "1"  # Or numpy starts a thread for each core in each.
 
+    def configure(self, config: Config, accounts: Accounts) -> None:
+        """What a new worker starts with."""
+        self._settings = config, accounts, Certificate(config.server)
+
     async def __aenter__(self) -> Self:
         self._memo = memo.create_shared()
-        self._keepers = [asyncio.create_task(self._keep(n)) for n in range(self.settings[0].server.workers)]
+        self._keepers = [asyncio.create_task(self._keep(n)) for n in range(self._settings[0].server.workers)]
         try:
             await self._all_started
         except BaseException:
@@ -95,8 +104,9 @@ class WorkerPool:
                     await asyncio.sleep(_PAUSE_S)
 
     def _hand_over(self, connection: socket.socket) -> bool:
+        slow_since_s = monotonic() - _SLOW_S
         loads = {
-            child: (child.untaken, vitals.connections, child.handed_s)
+            child: (child.asked_s < slow_since_s, child.untaken, vitals.connections, child.handed_s)
             for number, vitals in self.metrics.vitals.items()
             if (child := self._children[number]).untaken < _MAX_UNTAKEN
         }
@@ -144,7 +154,8 @@ class WorkerPool:
             desk.attach(child.worker)
             try:
                 assert process.stdin is not None
-                process.stdin.write(pickle.dumps(self.settings))
+                with suppress(RuntimeError):  # From uvloop, if it has exited already.
+                    process.stdin.write(pickle.dumps(self._settings))
                 await channel.open(socket.socket(fileno=channel_end.detach()), desk)
                 await self._watch(number, channel)
             except TimeoutError:
@@ -166,10 +177,10 @@ class WorkerPool:
         with suppress(ChannelClosed):
             while True:
                 child.was_handed.clear()
-                handed = child.untaken
+                handed, child.asked_s = child.untaken, monotonic()
                 async with asyncio.timeout(_STUCK_S):
                     self.metrics.vitals[number] = await child.worker.vitals()
-                child.untaken -= handed
+                child.untaken, child.asked_s = child.untaken - handed, math.inf
                 if len(self.metrics.vitals) == len(self._keepers) and not self._all_started.done():
                     self._all_started.set_result(None)
                 with suppress(TimeoutError):

@@ -1,6 +1,7 @@
 """A worker in a process of its own, which `pool` starts. It lives for as long as its channel is open."""
 
 import asyncio
+import ctypes
 import gc
 import os
 import pickle
@@ -12,6 +13,7 @@ from contextlib import suppress
 
 from kvgate.config.schema import Config
 from kvgate.coordinator.desk import Desk
+from kvgate.server.certificate import Certificate
 from kvgate.server.channel import Channel
 from kvgate.server.runtime import fastest_loop, gate_runtime
 from kvgate.telemetry.worker_metrics import Vitals
@@ -20,12 +22,21 @@ from kvgate.worker.keys import Accounts
 from kvgate.worker.listener import HANDSHAKE_TIMEOUT_S
 from kvgate.worker.worker import Worker
 
+_PR_SET_PDEATHSIG = 1
+
 
 class ChildWorker(Worker):
     """It has no port. The main process accepts connections, and sends it their descriptors."""
 
-    def __init__(self, desk: Desk, config: Config, accounts: Accounts, hand_offs: socket.socket) -> None:
-        super().__init__(desk, config, accounts)
+    def __init__(
+        self,
+        desk: Desk,
+        config: Config,
+        accounts: Accounts,
+        certificate: Certificate,
+        hand_offs: socket.socket,
+    ) -> None:
+        super().__init__(desk, config, accounts, certificate.context())
         self._hand_offs = hand_offs
         self._adopting: set[asyncio.Task[None]] = set()
         hand_offs.setblocking(False)
@@ -56,9 +67,11 @@ class ChildWorker(Worker):
 
 
 async def _serve(channel_end: socket.socket, hand_offs: socket.socket) -> None:
-    config, accounts = pickle.load(sys.stdin.buffer)
+    config, accounts, certificate = pickle.load(sys.stdin.buffer)
     channel = Channel()
-    await channel.open(channel_end, ChildWorker(channel.stand_in(Desk), config, accounts, hand_offs))
+    await channel.open(
+        channel_end, ChildWorker(channel.stand_in(Desk), config, accounts, certificate, hand_offs)
+    )
     gc.freeze()
     await channel.closed
 
@@ -67,6 +80,8 @@ def main() -> None:
     # A service manager may signal every process, and only the main one knows what to do about it.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":  # One that is stuck would never see its channel close.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     channel_end, hand_offs, shared_memo = descriptors = [*map(int, sys.argv[1:])]
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)

@@ -25,6 +25,7 @@ class Ending(StrEnum):
     INVALID = "invalid"
 
 
+WORKER_DIED = "worker_died"
 PRIORITY_NAMES = {priority: priority.name.lower() for priority in Priority}
 _ENDINGS = {outcome: Ending[outcome.name] for outcome in Outcome}
 _NO_LEVELS = Slo()
@@ -171,7 +172,12 @@ class RequestRecord:
         """Whether an engine worked on it, and neither rejected it nor failed before its first token."""
         if self.first_token_s is not None or self.usage is not None or self.ending is Ending.COMPLETED:
             return True
-        return self.ending is Ending.CANCELLED and bool(self.pool or self.slices)
+        return self._was_hung_up and bool(self.pool or self.slices)
+
+    @property
+    def _was_hung_up(self) -> bool:
+        """To its engine, a worker's death is just that."""
+        return self.ending is Ending.CANCELLED or self.failure_code == WORKER_DIED
 
     @property
     def used(self) -> Tokens:
@@ -179,7 +185,7 @@ class RequestRecord:
         if not self.was_served:
             return Tokens()
         was_prefilled = self.usage is not None or self.first_token_s is not None or self.answer_tokens > 0
-        if self.ending is Ending.CANCELLED and not was_prefilled:
+        if self._was_hung_up and not was_prefilled:
             return Tokens(self.sliced_tokens, min(self.cached_tokens, self.sliced_tokens))
         return Tokens(self.prompt_tokens, self.cached_tokens, self.answer_tokens)
 

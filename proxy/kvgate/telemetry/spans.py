@@ -25,6 +25,7 @@ from kvgate.telemetry.tracing import BadTracingVariable, otlp_variable
 logger = logging.getLogger(__name__)
 
 _COMPLAIN_EVERY_S = 60.0
+_BAD_HEADERS = "a header for the collector is not a URL-encoded name=value pair, and is left out."
 _SCOPE = InstrumentationScope("kvgate")
 
 
@@ -36,7 +37,8 @@ class _Complaints(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if monotonic() - self._last_s >= _COMPLAIN_EVERY_S:
             self._last_s = monotonic()
-            logger.warning("OpenTelemetry: %s", record.getMessage())
+            is_of_headers = record.name == "opentelemetry.util.re"  # It quotes them, keys and all.
+            logger.warning("OpenTelemetry: %s", _BAD_HEADERS if is_of_headers else record.getMessage())
 
 
 logging.getLogger("opentelemetry").addHandler(_Complaints(logging.WARNING))

@@ -12,9 +12,10 @@ value's length and checksum. Keys are Python's hashes, so the workers must have 
 import mmap
 import os
 import struct
-import tempfile
 
 from xxhash import xxh3_64_intdigest as checksum_of
+
+from kvgate.protocol.memory_file import open_memory_file
 
 _MEMO_BYTES = 64 << 20
 """About fifteen million tokens. It need only hold as many as the pools can keep resident."""
@@ -79,13 +80,8 @@ def current() -> Memo:
 
 
 def create_shared() -> int:
-    """A descriptor for the workers to inherit. The memory has no name, so it ends with its last user."""
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("kvgate-memo")
-    else:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, _MEMO_BYTES)
+    """A descriptor for the workers to inherit."""
+    os.ftruncate(descriptor := open_memory_file(), _MEMO_BYTES)
     return descriptor
 
 

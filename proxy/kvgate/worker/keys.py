@@ -132,10 +132,7 @@ class BackendKeys:
             try:
                 accepted = await backend.accepts(authorization)
             except BackendError:
-                # Those whom it knew may wait for it to come back.
-                if (backend.name, key) not in self._accepted_s:
-                    return None
-                accepted = True
+                return None
         if accepted:
             self._accepted_s[backend.name, key] = monotonic()
         else:

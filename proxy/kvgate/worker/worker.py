@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from ssl import SSLContext
 
 from aiohttp import web
 
@@ -20,7 +21,7 @@ from kvgate.worker.fleet import Fleet
 from kvgate.worker.forwarding import Forwarder
 from kvgate.worker.handler import Handler
 from kvgate.worker.keys import Accounts
-from kvgate.worker.listener import Listener, tls_context
+from kvgate.worker.listener import Listener
 from kvgate.worker.origins import Origins
 from kvgate.worker.stored import StoredResponses
 from kvgate.worker.submission import Submissions
@@ -31,9 +32,9 @@ _METRICS_HEADERS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 
 
 class Worker:
-    def __init__(self, desk: Desk, config: Config, accounts: Accounts) -> None:
+    def __init__(self, desk: Desk, config: Config, accounts: Accounts, tls: SSLContext | None) -> None:
         """Needs a running loop, and must be stopped."""
-        self.tls = tls_context(config.server)
+        self.tls = tls
         self.intake = Intake(config.server)
         self._desk = desk
         self._draining = False
@@ -61,6 +62,10 @@ class Worker:
         self.listener = Listener(self._answer, self._connections.in_flight, config.server)
         self.configure(config, accounts)
 
+    def load_certificate(self, cert_file: str, key_file: str | None) -> None:
+        assert self.tls is not None
+        self.tls.load_cert_chain(cert_file, key_file, password="")
+
     def configure(self, config: Config, accounts: Accounts) -> None:
         self._handler.accounts, self._handler.opened_routes = accounts, config.routes.opened()
         self._handler.observing = self._forwarder.waiting_room.observing = config.policy is Policy.OBSERVE
@@ -68,8 +73,6 @@ class Worker:
         self.intake.settings = config.server
         self._estimator.configure(config.pricing)
         self._connections.configure(config.timeouts)
-        if self.tls is not None and config.server.tls_cert_file:
-            self.tls.load_cert_chain(config.server.tls_cert_file, config.server.tls_key_file, password="")
 
     def notify(self, serial: int, notice: Notice) -> None:
         self._submissions.notify(serial, notice)
