@@ -8,6 +8,7 @@ import aiohttp
 import pytest
 
 from kvgate_policies.admission import pacing
+from kvgate_policies.endpoint.state import Endpoint
 from kvgate_policies.request import Wait
 from tests.real_engines.answers import LONG, said, total
 from tests.server.client import CHAT, COMPLETIONS, Answer, begin, queued, send, until_empty
@@ -119,8 +120,10 @@ def cached_tokens(answer):
     return (answer.json["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
 
 
-async def test_the_turns_of_sessions_that_were_paused(start_gate, url):
+async def test_the_turns_of_sessions_that_were_paused(start_gate, url, monkeypatch):
     """Four histories outgrow the pool that the gate is told of, so they take it in turns."""
+    # Where a busy CPU makes every step slow, histories this short would not be worth a wait.
+    monkeypatch.setattr(Endpoint, "is_quick", lambda *_: False)
     gate = await start_gate(url, engine={"pool_tokens": 1024})
     turns = await keep_diaries(gate, ANIMALS[:4], 12, pause_s=0)
     paused = [record for record in gate.records if Wait.SESSION in record.waits_s]
