@@ -44,7 +44,7 @@ class _World:
         now_s = self._now_s = self._now_s + _STEP_S
         self._generated_tokens += len(self.answer_tokens)
         for request, tokens in list(self.answer_tokens.items()):
-            request.events += 1
+            request.counter[0] += 1
             if request.events == tokens:
                 del self.answer_tokens[request]
                 usage = Usage(request.cost.prompt_tokens, tokens)

@@ -238,8 +238,8 @@ class Request:
     committed: bool = False
     """A later part of a request that has begun, which no deadline or full queue may refuse."""
     names: Names = field(default_factory=Names)
-    events: int = 0
-    """Stream events relayed since the first token. The sender adds to it, as a call for each is too dear."""
+    counter: list[int] | memoryview = field(default_factory=lambda: [0])
+    """Its one item is `events`. The sender adds to it in place, as a call for each is too dear."""
 
     # The scheduler alone writes the rest.
     status: RequestStatus = NEW
@@ -275,6 +275,11 @@ class Request:
     """Over all its outputs, by the engine's steps if not by its count. Set when it is released."""
     attempts: int = 0
     serial: int = field(default_factory=count().__next__)
+
+    @property
+    def events(self) -> int:
+        """Those of its stream, since the first token."""
+        return self.counter[0]
 
     @property
     def is_queued(self) -> bool:

@@ -279,7 +279,7 @@ async def test_an_idle_backend_is_read_less_often_than_a_busy_one(serve, watch, 
 async def test_a_crash_holds_back_its_killer_and_not_a_stream(engine, watch):
     watched = await watch(engine.url)
     killer, stream = request(4000, prompt_logprobs=0), request(9000, prompt_logprobs=0)
-    stream.events = 50
+    stream.counter[0] = 50
     engine.crash()
     for each, fingerprint in (killer, "killer"), (stream, "stream"):
         watched.backend.sent(each, fingerprint)

@@ -11,7 +11,7 @@ def test_a_request_holds_whole_blocks_and_grows_as_it_streams():
     rig = Rig()
     stream = rig.submit(100, 500)
     assert rig.stats.held_tokens == 128
-    stream.events += 99
+    stream.counter[0] += 99
     assert rig.stats.held_tokens == 256
     assert rig.stats.forecast_peak_tokens == 640
     rig.finish(stream)
@@ -47,7 +47,7 @@ def test_an_unstreamed_request_grows_in_step_with_a_stream():
     rig.submit(10, 1000, streamed=False)
     rig.wait(1)
     assert rig.stats.held_tokens == 2 * 64
-    stream.events += 500
+    stream.counter[0] += 500
     assert rig.stats.held_tokens == 2 * 512
 
 
@@ -55,7 +55,7 @@ def test_the_engines_counter_corrects_events_that_carry_several_tokens():
     rig = Rig()
     rig.read(0, 0, generated_tokens=0)
     stream = rig.submit(10, 2000)
-    stream.events += 100
+    stream.counter[0] += 100
     rig.read(0.05, 1, generated_tokens=301)
     assert rig.stats.held_tokens == 320
 
@@ -97,8 +97,8 @@ def test_events_that_open_and_close_other_streams_are_not_taken_for_steps():
     for _ in range(100):
         brief = rig.submit(10, 5)
         for events in (1, 5, 2):  # the role, five tokens, then the usage and the end mark
-            brief.events += events
-            lasting.events += events * (events == 5)
+            brief.counter[0] += events
+            lasting.counter[0] += events * (events == 5)
             rig.scheduler.report(rig.now_s)
         rig.finish(brief)
     assert rig.stats.held_tokens == 512
@@ -124,7 +124,7 @@ def test_one_stream_that_stalls_does_not_stop_the_count_of_steps():
     _, *others = streams = [rig.submit(10, 1000) for _ in range(3)]
     for moving in [streams] * 10 + [others] * 90:
         for stream in moving:
-            stream.events += 1
+            stream.counter[0] += 1
         steps = steps_counted(rig)
     assert steps == 100
 
@@ -132,10 +132,10 @@ def test_one_stream_that_stalls_does_not_stop_the_count_of_steps():
 def test_a_newcomers_opening_events_are_not_steps():
     rig = Rig()
     first = rig.submit(10, 1000)
-    first.events += 10
+    first.counter[0] += 10
     assert steps_counted(rig) == 10
     for newcomer in [rig.submit(10, 1000) for _ in range(2)]:
-        newcomer.events += 3
+        newcomer.counter[0] += 3
     assert steps_counted(rig) == 10
 
 
@@ -144,14 +144,14 @@ def test_a_scrape_that_is_a_little_ahead_of_the_streams_adds_no_steps():
     rig.read(0, 0, generated_tokens=0)
     stream = rig.submit(10, 2000)
     for scrape in range(1, 21):
-        stream.events += 20
+        stream.counter[0] += 20
         rig.read(0.05, 1, generated_tokens=1 + 20 * scrape + 3 * (scrape % 2))
     assert steps_counted(rig) == 400
 
 
 def time_a_stream(rig, stream, bunches):
     for events, elapsed_s in bunches:
-        stream.events += events
+        stream.counter[0] += events
         rig.now_s += elapsed_s
         rig.read(0.01, 1)
 

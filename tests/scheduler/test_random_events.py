@@ -72,7 +72,7 @@ class World:
             scheduler.not_sent(request, self.now_s)
         elif isinstance(last, Start) and rng.random() < 0.5:
             scheduler.first_token(request, self.now_s)
-            request.events += rng.randrange(100) * request.streamed
+            request.counter[0] += rng.randrange(100) * request.streamed
         elif last or rng.random() < 0.1:
             del self.live[request]
             usage = rng.choice([None, Usage(5, rng.randrange(500))])

@@ -107,4 +107,4 @@ def test_events_count_the_same_however_they_are_cut(newline):
         progress, framer = Progress(Dialect.OPENAI, lambda _: None), EventFramer()
         for piece in cut_up(stream.replace(b"\n", newline), Random(seed)):
             progress.note(framer.feed(piece), 0.0)
-        assert progress.events == 7, f"seed {seed}"
+        assert progress.counter[0] == 7, f"seed {seed}"

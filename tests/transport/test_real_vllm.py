@@ -37,7 +37,7 @@ async def test_each_dialect_has_a_first_token_and_usage_in_its_tail(client, prox
     response = await client.post(path, json={"model": MODEL, "stream": True, **body})
     stream = await response.read()
     assert (proxy.first_tokens, dialect.has_ended(proxy.relay.tail)) == (1, True)
-    assert proxy.progress.events > 0
+    assert proxy.progress.counter[0] > 0
     assert find_counts(proxy.relay.tail).usage == find_counts(stream).usage
 
 

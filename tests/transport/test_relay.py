@@ -31,7 +31,7 @@ async def test_each_event_arrives_before_the_next_is_sent(client, backend, proxy
         await echo(peer, response, event)
     peer.send(LAST_CHUNK)
     assert await response.content.read() == b""
-    assert (proxy.first_tokens, proxy.progress.events) == (1, 5)
+    assert (proxy.first_tokens, proxy.progress.counter[0]) == (1, 5)
     assert proxy.relay.tail.endswith(b'data: {"usage": 1}\n\n' + DONE)
     assert 0 < proxy.progress.worst_gap_s <= proxy.progress.last_event_s - proxy.progress.first_token_s
 
@@ -44,7 +44,7 @@ async def test_an_event_cut_in_two_keeps_its_place_among_whole_ones(client, back
     assert await response.content.readexactly(len(EVENT)) == EVENT
     peer.send(chunk(DONE[5:]) + LAST_CHUNK)
     assert await response.content.read() == DONE
-    assert (proxy.progress.events, proxy.relay.opening) == (3, EVENT)
+    assert (proxy.progress.counter[0], proxy.relay.opening) == (3, EVENT)
 
 
 async def test_response_created_is_not_a_first_token(client, backend, proxy):
@@ -56,7 +56,7 @@ async def test_response_created_is_not_a_first_token(client, backend, proxy):
     await echo(
         peer, response, b"event: response.output_item.added\ndata: {}\n\n" + b"event: d\ndata: {}\n\n" * 2
     )
-    assert (proxy.first_tokens, proxy.progress.events) == (1, 2)
+    assert (proxy.first_tokens, proxy.progress.counter[0]) == (1, 2)
 
 
 async def test_status_and_headers_pass_but_not_the_engines_connection(client, backend, proxy):

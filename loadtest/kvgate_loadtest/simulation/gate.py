@@ -180,10 +180,10 @@ class Gate:
 
     def _token(self, visit: Visit, request: Request) -> None:
         if visit.result.received_tokens:
-            request.events += 1
+            request.counter[0] += 1
         else:
             self.driver.first_token(request)
-            request.events += _OPENING_EVENTS
+            request.counter[0] += _OPENING_EVENTS
         visit.result.saw_tokens(self._clock.now_s)
 
     def _chunk_ended(
@@ -201,7 +201,7 @@ class Gate:
         if ending is Ending.UNREACHABLE and self.driver.retry(request):
             return
         if request.events:
-            request.events += _CLOSING_EVENTS
+            request.counter[0] += _CLOSING_EVENTS
         if ending is Ending.ANSWERED and exchange.sequence and not request.streamed:
             usage = Usage(exchange.sequence.prompt_tokens, exchange.sequence.generated)
         self._finish(visit, Outcome.of_status(_HTTP_STATUS.get(ending)), usage)

@@ -14,6 +14,7 @@ from time import monotonic
 from kvgate.backends.backend import Fault
 from kvgate.backends.control import BackendError
 from kvgate.coordinator.coordinator import Coordinator
+from kvgate.coordinator.counters import Counters
 from kvgate.coordinator.engine_metrics import engine_metrics
 from kvgate.coordinator.messages import Notice, Send, Slice, Subscriber
 from kvgate.coordinator.ticket import Submitted, Ticket
@@ -29,8 +30,8 @@ from kvgate_policies.request import WAITING, Outcome, Request, Tenant, Usage, Wa
 class Desk:
     _worker: Subscriber
 
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
+    def __init__(self, coordinator: Coordinator, counters: Counters) -> None:
+        self._coordinator, self._counters = coordinator, counters
         self._driver, self._fleet = coordinator.driver, coordinator.fleet
         self._tickets: defaultdict[int, Ticket] = defaultdict(Ticket)
         self._submitted: dict[int, Submitted] = {}
@@ -132,16 +133,14 @@ class Desk:
         submitted.land(outcome)
         self._driver.chunk_ended(submitted.request, ok=ok, cached_tokens=cached_tokens)
 
-    def first_token(self, serial: int) -> None:
-        self._driver.first_token(self._submitted[serial].request)
-
-    def count_events(self, events_by_serial: Mapping[int, int]) -> None:
-        for serial, events in events_by_serial.items():
-            self._submitted[serial].request.events = events
+    def first_token(self, serial: int, slot: int) -> None:
+        request = self._submitted[serial].request
+        request.counter = self._counters[slot]
+        self._driver.first_token(request)
 
     def exchange_ended(self, serial: int, outcome: Outcome, events: int, was_accepted: bool) -> None:
         submitted = self._submitted[serial]
-        submitted.request.events = events
+        submitted.request.counter = [events]
         if was_accepted and submitted.flying_to:
             self._coordinator.vacancies.note(submitted.flying_to.name)
         submitted.land(outcome)

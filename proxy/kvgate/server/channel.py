@@ -31,7 +31,7 @@ _LENGTH = struct.Struct("Q")
 _TELL, _ASK, _CANCEL, _RESULT, _ERROR = range(5)
 
 # The rest of a request is the scheduler's to fill in, its serial number included.
-_as_submitted = attrgetter(*takewhile("events".__ne__, (field.name for field in fields(Request))))
+_as_submitted = attrgetter(*takewhile("counter".__ne__, (field.name for field in fields(Request))))
 
 
 class _Pickler(pickle.Pickler):

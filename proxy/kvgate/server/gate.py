@@ -19,6 +19,7 @@ from kvgate.backends.control import is_loopback
 from kvgate.config.errors import ConfigError
 from kvgate.config.schema import Config
 from kvgate.coordinator.coordinator import Coordinator, running
+from kvgate.coordinator.counters import Counters
 from kvgate.coordinator.desk import Desk
 from kvgate.server.channel import ChannelClosed
 from kvgate.server.pool import WorkerPool
@@ -108,8 +109,9 @@ class Gate:
         return [f"server.{key}" for key in kept]
 
     async def _serve_here(self, cleanup: AsyncExitStack) -> asyncio.Server:
-        desk, settings = Desk(self._coordinator), self.config.server
-        self._own_workers = [worker := Worker(desk, self.config, self._accounts, tls_context(settings))]
+        desk, settings = Desk(self._coordinator, counters := Counters()), self.config.server
+        worker = Worker(desk, counters, self.config, self._accounts, tls_context(settings))
+        self._own_workers = [worker]
         desk.attach(worker)
         cleanup.push_async_callback(self._stop_workers)
         server = await bind(worker.listener, settings.host, settings.port, "--port", worker.tls)

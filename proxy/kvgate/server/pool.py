@@ -20,7 +20,9 @@ from typing import Self
 from kvgate.config.errors import ConfigError
 from kvgate.config.schema import Config
 from kvgate.coordinator.coordinator import Coordinator
+from kvgate.coordinator.counters import Counters
 from kvgate.coordinator.desk import Desk
+from kvgate.protocol.memory_file import open_memory_file
 from kvgate.server.certificate import Certificate
 from kvgate.server.channel import Channel, ChannelClosed
 from kvgate.server.worker_process import ChildWorker
@@ -137,7 +139,9 @@ class WorkerPool:
             with ExitStack() as theirs:
                 pairs = [socket.socketpair() for _ in range(2)]
                 channel_end, hand_offs = (ours.enter_context(pair[0]) for pair in pairs)
-                inherited = [*(theirs.enter_context(pair[1]).fileno() for pair in pairs), self._memo]
+                theirs.callback(os.close, counts := open_memory_file())
+                desk = Desk(self._coordinator, Counters(counts))
+                inherited = [*(theirs.enter_context(pair[1]).fileno() for pair in pairs), counts, self._memo]
                 process = await asyncio.create_subprocess_exec(
                     *_COMMAND,
                     *map(str, inherited),
@@ -150,7 +154,6 @@ class WorkerPool:
             hand_offs.setblocking(False)
             channel = Channel()
             child = self._children[number] = _Child(channel.stand_in(ChildWorker), hand_offs)
-            desk = Desk(self._coordinator)
             desk.attach(child.worker)
             try:
                 assert process.stdin is not None

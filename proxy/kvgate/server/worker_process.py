@@ -11,14 +11,12 @@ import sys
 import time
 from contextlib import suppress
 
-from kvgate.config.schema import Config
+from kvgate.coordinator.counters import Counters
 from kvgate.coordinator.desk import Desk
-from kvgate.server.certificate import Certificate
 from kvgate.server.channel import Channel
 from kvgate.server.runtime import fastest_loop, gate_runtime
 from kvgate.telemetry.worker_metrics import Vitals
 from kvgate.tokenize import memo
-from kvgate.worker.keys import Accounts
 from kvgate.worker.listener import HANDSHAKE_TIMEOUT_S
 from kvgate.worker.worker import Worker
 
@@ -26,17 +24,14 @@ _PR_SET_PDEATHSIG = 1
 
 
 class ChildWorker(Worker):
-    """It has no port. The main process accepts connections, and sends it their descriptors."""
+    """It has no port. The main process accepts connections, and sends it their descriptors.
 
-    def __init__(
-        self,
-        desk: Desk,
-        config: Config,
-        accounts: Accounts,
-        certificate: Certificate,
-        hand_offs: socket.socket,
-    ) -> None:
-        super().__init__(desk, config, accounts, certificate.context())
+    Its settings come on standard input.
+    """
+
+    def __init__(self, desk: Desk, counters: Counters, hand_offs: socket.socket) -> None:
+        config, accounts, certificate = pickle.load(sys.stdin.buffer)
+        super().__init__(desk, counters, config, accounts, certificate.context())
         self._hand_offs = hand_offs
         self._adopting: set[asyncio.Task[None]] = set()
         hand_offs.setblocking(False)
@@ -66,12 +61,9 @@ class ChildWorker(Worker):
             )
 
 
-async def _serve(channel_end: socket.socket, hand_offs: socket.socket) -> None:
-    config, accounts, certificate = pickle.load(sys.stdin.buffer)
+async def _serve(channel_end: socket.socket, hand_offs: socket.socket, counters: Counters) -> None:
     channel = Channel()
-    await channel.open(
-        channel_end, ChildWorker(channel.stand_in(Desk), config, accounts, certificate, hand_offs)
-    )
+    await channel.open(channel_end, ChildWorker(channel.stand_in(Desk), counters, hand_offs))
     gc.freeze()
     await channel.closed
 
@@ -82,12 +74,12 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":  # One that is stuck would never see its channel close.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    channel_end, hand_offs, shared_memo = descriptors = [*map(int, sys.argv[1:])]
+    channel_end, hand_offs, counts, shared_memo = descriptors = [*map(int, sys.argv[1:])]
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     memo.attach(shared_memo)
     with gate_runtime():
         fastest_loop().run_until_complete(
-            _serve(socket.socket(fileno=channel_end), socket.socket(fileno=hand_offs))
+            _serve(socket.socket(fileno=channel_end), socket.socket(fileno=hand_offs), Counters(counts))
         )
     os._exit(0)  # Without the main process, no request that is left could finish.

@@ -12,7 +12,7 @@ class Progress:
         "_heard_s",
         "_on_first_token",
         "_on_keep_alive",
-        "events",
+        "counter",
         "first_token_s",
         "last_event_s",
         "worst_gap_s",
@@ -23,8 +23,8 @@ class Progress:
         self._on_first_token = on_first_token
         self._on_keep_alive: Callable[[float], None] | None = None
         self._heard_s = 0.0
-        self.events = 0
-        """Those after the first token."""
+        self.counter: list[int] | memoryview = [0]
+        """Its one item is the number of events after the first token. `on_first_token` may replace it."""
         self.first_token_s: float | None = None
         """By `time.monotonic`, as is `last_event_s`."""
         self.last_event_s = 0.0
@@ -44,7 +44,7 @@ class Progress:
         if not count:
             self._note_no_token(events, now_s)
             return False
-        self.events += count
+        self.counter[0] += count
         if now_s - self.last_event_s > self.worst_gap_s:
             self.worst_gap_s = now_s - self.last_event_s
         self.last_event_s = now_s

@@ -68,6 +68,8 @@ class Forwarder:
 
     async def can_start_uncounted(self, request: Request) -> bool:
         """Whether there is so much room that the upper bound of its cost will do for a start."""
+        if request.has_tool_results:  # An agent's turn, whose session only its hashes can tell.
+            return False
         may_be_held_back = request.cost.prompt_logprobs is not None or self._fleet.has_quarantine
         return not may_be_held_back and await self._desk.accepts_bound(request)
 

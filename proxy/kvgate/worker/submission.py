@@ -7,9 +7,9 @@ reaches a handler just as it is cancelled is still given back when the block end
 import asyncio
 from collections.abc import Callable
 from itertools import count
-from time import monotonic
 from typing import NamedTuple, Self
 
+from kvgate.coordinator.counters import Counters
 from kvgate.coordinator.desk import Desk
 from kvgate.coordinator.messages import Notice, Send, Slice
 from kvgate.transport.progress import Progress
@@ -18,9 +18,6 @@ from kvgate.worker.fleet import Backend
 from kvgate_policies.decisions import Refusal
 from kvgate_policies.endpoint.info import EndpointId
 from kvgate_policies.request import Outcome, Request, Usage
-
-_REPORT_EVERY_S = 0.025
-"""About one step of an engine, which is the unit that the scheduler reads from the counts."""
 
 
 class Objection(NamedTuple):
@@ -33,40 +30,29 @@ Step = Send | Slice | Refusal | Objection
 
 
 class Submissions:
-    """A worker's open submissions. Its streams' progress goes to the scheduler in batches."""
+    """A worker's open submissions."""
 
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: Desk, counters: Counters) -> None:
         self.desk = desk
         self.by_serial: dict[int, Submission] = {}
         self.serials = count()
-        self._streams: dict[int, Progress] = {}
-        self._is_report_due = False
+        self._counters = counters
+        self._slots: dict[int, int] = {}
+        """Of the streams' counters, by serial."""
 
     def notify(self, serial: int, notice: Notice) -> None:
         if submission := self.by_serial.get(serial):  # It may have ended while this was on its way.
             submission.receive(notice)
 
     def begin_stream(self, serial: int, progress: Progress) -> None:
-        self.desk.first_token(serial)
-        self._streams[serial] = progress
-        self._report_soon()
+        slot = self._slots[serial] = self._counters.take()
+        progress.counter = self._counters[slot]
+        self.desk.first_token(serial, slot)
 
     def end_exchange(self, submission: "Submission", progress: Progress, *, was_accepted: bool) -> None:
-        self._streams.pop(submission.serial, None)
-        self.desk.exchange_ended(submission.serial, submission.outcome, progress.events, was_accepted)
-
-    def _report_soon(self) -> None:
-        if not self._is_report_due:
-            self._is_report_due = True
-            # On one beat for all workers, so that the coordinator wakes once for them all.
-            delay_s = 1.5 * _REPORT_EVERY_S - (monotonic() + _REPORT_EVERY_S / 2) % _REPORT_EVERY_S
-            asyncio.get_running_loop().call_later(delay_s, self._report)
-
-    def _report(self) -> None:
-        self._is_report_due = False
-        if self._streams:
-            self.desk.count_events({serial: each.events for serial, each in self._streams.items()})
-            self._report_soon()
+        self.desk.exchange_ended(submission.serial, submission.outcome, progress.counter[0], was_accepted)
+        if (slot := self._slots.pop(submission.serial, None)) is not None:
+            self._counters.give_back(slot)
 
 
 class Submission:

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from kvgate.backends.control import new_session
 from kvgate.config.schema import Config
+from kvgate.coordinator.counters import Counters
 from kvgate.coordinator.desk import Desk
 from kvgate.coordinator.messages import FleetView, Notice
 from kvgate.protocol.dialect import Dialect
@@ -32,7 +33,9 @@ _METRICS_HEADERS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 
 
 class Worker:
-    def __init__(self, desk: Desk, config: Config, accounts: Accounts, tls: SSLContext | None) -> None:
+    def __init__(
+        self, desk: Desk, counters: Counters, config: Config, accounts: Accounts, tls: SSLContext | None
+    ) -> None:
         """Needs a running loop, and must be stopped."""
         self.tls = tls
         self.intake = Intake(config.server)
@@ -41,7 +44,7 @@ class Worker:
         self._session = new_session()
         self._fleet = Fleet(desk, self._session)
         self._estimator = Estimator(config.pricing)
-        self._submissions = Submissions(desk)
+        self._submissions = Submissions(desk, counters)
         self._origins = Origins(desk)
         self._connections = Connections(desk, self._fleet, config.timeouts)
         stored = StoredResponses(desk, self._connections, self._estimator)
