@@ -196,7 +196,11 @@ async def test_streams_that_move_are_no_hang(engine, watch):
     watched, stream = await watch(engine.url, hang_s=HANG_S), request()
     engine.pause()
     watched.backend.sent(stream, "body")
-    await outlast_hang_s(watched, lambda: setattr(stream, "events", stream.events + 1))
+
+    def relay_an_event():
+        stream.counter[0] += 1
+
+    await outlast_hang_s(watched, relay_an_event)
     assert watched.backend.up
 
 
