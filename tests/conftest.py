@@ -8,6 +8,7 @@ import pytest
 from kvgate_loadtest.engine.card import Card
 from kvgate_loadtest.engine.server import EngineServer
 from tests.support.gate import KeepAlives
+from tests.support.valkey import Valkey
 from tests.support.vllm import SERVERS
 
 _VLLM_TEST_TIMEOUT_S = 1800
@@ -35,6 +36,14 @@ async def start_engine():
 @pytest.fixture
 async def engine(start_engine):
     return await start_engine()
+
+
+@pytest.fixture
+async def valkey():
+    server = Valkey()
+    await server.start()
+    yield server
+    await server.stop()
 
 
 @pytest.fixture

@@ -17,8 +17,8 @@ DCGM_FI_DEV_FB_USED{gpu="1",UUID="GPU-11111111",modelName="Simulated"} 76820
 
 
 @pytest.fixture
-async def gate(start_engine):
-    """A gate with service levels, on an engine at the card's own speed whose GPUs show through DCGM."""
+async def gate(start_engine, valkey):
+    """A gate with service levels and a limit store. Its engine has the card's own speed, and DCGM."""
 
     async def gpus(request):
         return web.Response(text=_GPUS)
@@ -26,11 +26,10 @@ async def gate(start_engine):
     exporter = web.Application()
     exporter.router.add_get("/metrics", gpus)
     engine = await start_engine(speed=1)
-    async with (
-        TestServer(exporter) as dcgm,
-        Gate(engine.url, env={"KVGATE_ENGINE_DCGM_URL": str(dcgm.make_url("/metrics"))}) as gate,
-    ):
-        yield gate
+    async with TestServer(exporter) as dcgm:
+        env = {"KVGATE_ENGINE_DCGM_URL": str(dcgm.make_url("/metrics")), "KVGATE_LIMITS_STORE": valkey.url}
+        async with Gate(engine.url, env=env) as gate:
+            yield gate
 
 
 @pytest.fixture
