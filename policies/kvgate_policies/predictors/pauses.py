@@ -44,7 +44,7 @@ class Pauses:
     def refit(self, now_s: float) -> None:
         """Call it when a pause has ended."""
         self._since_fit += 1
-        if self.keep_s and self._since_fit < len(self._sample) // tuning.SETTLED_SAMPLES:
+        if self.keep_s and self._since_fit <= len(self._sample) // tuning.SETTLED_SAMPLES:
             return
         self._since_fit, self.keep_s = 0, 0.0
         fields = np.fromiter(chain.from_iterable(map(structs.astuple, self._sample)), float).reshape(-1, 3)
