@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from itertools import takewhile
 
+import aiohttp
 import pytest
 
 from kvgate.backends.exposition import Exposition
@@ -165,3 +166,24 @@ async def test_a_rolling_restart_of_sidecars_fails_no_request(start, start_engin
             assert await gate.stop() == 0
             await gate.start()
             await until_serving(gate)
+
+
+async def test_no_request_meets_a_stopping_gates_closed_connection_or_is_retried_there(
+    start, engine, config, tmp_path
+):
+    gates = [await start(Gate(engine.url, config)) for _ in range(2)]
+    front = await start(envoy("sidecars", [gate.url for gate in gates], folder=tmp_path))
+    async with load_that_never_fails(front.url):
+        for gate in gates:
+            await until_serving(gate)
+    client, statuses = await start(aiohttp.ClientSession()), set()
+    stopping = asyncio.create_task(gates[0].stop())
+
+    async def ask_without_pause():
+        while not stopping.done():
+            async with client.get(f"{front.url}/v1/models") as reply:
+                await reply.read()
+                statuses.add(reply.status)
+
+    await asyncio.gather(*(ask_without_pause() for _ in range(8)))
+    assert (await stopping, statuses) == (0, {200})

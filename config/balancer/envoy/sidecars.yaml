@@ -1,5 +1,5 @@
 # Envoy in front of several gates, each the sidecar of one engine. A request with a session header goes
-# to the gate that its id hashes to, and any other to the least busy. Name your gates under `endpoints`.
+# to the gate that its id hashes to, and any other goes by load. Name your gates under `endpoints`.
 #
 #   envoy --config-path config/balancer/envoy/sidecars.yaml
 
@@ -117,13 +117,8 @@ static_resources:
                 "@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec
 
     - name: by_load
-      load_balancing_policy:
-        policies:
-          - typed_extension_config:
-              name: least_request
-              typed_config:
-                "@type": type.googleapis.com/envoy.extensions.load_balancing_policies.least_request.v3.LeastRequest
-                selection_method: FULL_SCAN
+      # The less busy of two. A full scan would send every retry back to a gate that is idle as it refuses.
+      lb_policy: LEAST_REQUEST
       load_assignment: *gates
       type: STRICT_DNS
       connect_timeout: 1s

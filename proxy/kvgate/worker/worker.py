@@ -29,6 +29,8 @@ from kvgate.worker.submission import Submissions
 from kvgate_policies.settings import Policy
 
 LAST_WORDS_S = 1.0
+# Two of a balancer's checks of `/ready`.
+_LAME_DUCK_S = 2.0
 _METRICS_HEADERS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 
 
@@ -98,14 +100,17 @@ class Worker:
     async def drain(self) -> None:
         """Turn new requests away, and wait for the others to end."""
         self._draining = True
+        if self.listener.open_connections:
+            # A balancer retries a refusal, but not a request that met a connection as it closed.
+            await asyncio.sleep(_LAME_DUCK_S)
         await self.listener.wait_until_idle()
 
     async def stop(self) -> None:
         """End whatever is still running with an error."""
-        self._forwarder.exchanges.stopped = True
+        self._draining = self._forwarder.exchanges.stopped = True
         self._connections.abort("the gate shut down before the answer was complete")
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.drain(), LAST_WORDS_S)
+            await asyncio.wait_for(self.listener.wait_until_idle(), LAST_WORDS_S)
         self.listener.pre_shutdown()
         await self.listener.shutdown(LAST_WORDS_S)
         await self._forwarder.close()
