@@ -123,21 +123,19 @@ async def test_a_session_stays_on_one_engine_by_any_of_the_gates_headers(start_p
         assert len({tuple(talk.turns_on(engines)) for talk in talks if name in talk.headers}) > 1
 
 
-async def test_envoy_sends_a_request_with_no_session_to_the_least_busy(start_pods, by_header):
-    engines, _, front = await start_pods(by_header)
-    for engine in engines:
-        engine.pause()
-    tasks, talk = [], Conversation("anonymous")
-    for sent in range(1, 10):
-        tasks.append(asyncio.create_task(talk.take_turn(front)))
-        arrivals = [
-            asyncio.create_task(each.until(lambda sent=sent: sum(talk.turns_on(engines)) == sent))
-            for each in engines
-        ]
-        for pending in (await asyncio.wait(arrivals, return_when=asyncio.FIRST_COMPLETED))[1]:
-            pending.cancel()
-        assert max(talk.turns_on(engines)) - min(talk.turns_on(engines)) <= 1
-    await release(engines, *tasks)
+async def test_envoy_steers_requests_with_no_session_away_from_a_busy_gate(start_pods, by_header):
+    (busy, *_), _, front = await start_pods(by_header)
+    busy.pause()
+    tasks = []
+    for _ in range(180):
+        held = busy.running + busy.waiting
+        tasks.append(begin(front, body=completion()))
+        arrival = asyncio.create_task(busy.until(lambda held=held: busy.running + busy.waiting > held))
+        await asyncio.wait([tasks[-1], arrival], return_when=asyncio.FIRST_COMPLETED)
+        arrival.cancel()
+    # It is both of Envoy's two picks for a ninth of them. A blind choice would send it a third.
+    assert busy.running + busy.waiting < 42
+    await release([busy], *tasks)
 
 
 @pytest.mark.parametrize(("refuses_after_s", "status"), [(0.05, 200), (1, 429)])
