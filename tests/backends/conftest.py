@@ -2,6 +2,7 @@ import asyncio
 from contextlib import AsyncExitStack
 from random import Random
 
+import aiohttp
 import pytest
 
 from kvgate.backends import monitor
@@ -106,5 +107,25 @@ async def measure(serve):
             control = Control(await stack.enter_async_context(new_session()), (await serve(stub)).url)
             adapter = await adapter_for(control, EngineSettings())
             return adapter, await adapter.discover()
+
+        yield start
+
+
+@pytest.fixture
+async def occupy():
+    """`await occupy(engine, watched)` starts an answer that goes on until the test ends."""
+    async with aiohttp.ClientSession() as session:
+        streams = []
+
+        async def start(engine, watched):
+            body = {
+                "model": engine.model,
+                "prompt": "a",
+                "max_tokens": 30_000,
+                "ignore_eos": True,
+                "stream": True,
+            }
+            streams.append(await session.post(f"{engine.url}/v1/completions", json=body))
+            await watched.until(lambda: watched.status.readings[0].running)
 
         yield start
