@@ -53,7 +53,7 @@ def vllm_logits(version: str | None) -> Logits:
     return VLLM_LOGITS if is_current_vllm(version) else OLDER_VLLM_LOGITS
 
 
-class Demand(NamedTuple):
+class ScratchUse(NamedTuple):
     """What one request, or several together, ask for outside the pool."""
 
     widest_logprobs: int = 0
@@ -67,7 +67,7 @@ class Demand(NamedTuple):
     media_bytes: int = 0
 
     @classmethod
-    def total(cls, demands: Collection["Demand"]) -> "Demand":
+    def total(cls, demands: Collection["ScratchUse"]) -> "ScratchUse":
         if not demands:
             return cls()
         widths, *additive = zip(*demands, strict=True)
@@ -104,7 +104,7 @@ class ScratchLimits:
     def available_bytes(self) -> int | None:
         return None if self.headroom_bytes is None else int(self.headroom_bytes * (1 - self.margin))
 
-    def demand(self, cost: Cost, *, prefilled: bool = False) -> Demand:
+    def demand(self, cost: Cost, *, prefilled: bool = False) -> ScratchUse:
         tokens = cost.prompt_tokens * cost.n
         prompt_width = self._width(cost.prompt_logprobs)
         answer_width = self._width(cost.answer_logprobs)
@@ -114,16 +114,16 @@ class ScratchLimits:
         host_bytes = logprobs * _HOST_BYTES_PER_LOGPROB + copied_tokens * _HOST_BYTES_PER_COPIED_TOKEN
         kept_bytes = cost.sequences * answer_width * _GPU_BYTES_PER_ANSWER_LOGPROB
         if prefilled:
-            return Demand(step_tokens=cost.sequences, kept_gpu_bytes=kept_bytes, host_bytes=host_bytes)
+            return ScratchUse(step_tokens=cost.sequences, kept_gpu_bytes=kept_bytes, host_bytes=host_bytes)
         if prompt_width:
             # Finished chunks wait on the GPU for the prompt's end, and are then joined into a copy.
             kept_bytes += 2 * tokens * _result_bytes(prompt_width)
         scored_tokens = tokens if prompt_width else 0
-        return Demand(
+        return ScratchUse(
             prompt_width, scored_tokens, tokens, kept_bytes, host_bytes, cost.media_items, cost.media_bytes
         )
 
-    def gpu_bytes(self, demand: Demand) -> int:
+    def gpu_bytes(self, demand: ScratchUse) -> int:
         """The peak on each GPU."""
         in_step = min(demand.step_tokens, self.step_tokens or demand.step_tokens)
         peak = demand.kept_gpu_bytes + in_step * self.activation_bytes_per_token
@@ -156,7 +156,7 @@ class ScratchBudget:
         self._costs: dict[Hashable, Cost] = {}
         self._prefilled: set[Hashable] = set()
         self._scoring: set[Hashable] = set()
-        self._total: tuple[ScratchLimits, Demand] | None = None
+        self._total: tuple[ScratchLimits, ScratchUse] | None = None
 
     def refusal(self, cost: Cost) -> Refusal | None:
         """Why the request cannot run even alone, if so. The parts of a prompt list still may."""
@@ -184,7 +184,11 @@ class ScratchBudget:
         own, others = limits.demand(cost), self._in_flight()
         available = limits.available_bytes
         needs_gpu = own.kept_gpu_bytes or feeds_logits or limits.activation_bytes_per_token
-        if needs_gpu and available is not None and limits.gpu_bytes(Demand.total((own, others))) > available:
+        if (
+            needs_gpu
+            and available is not None
+            and limits.gpu_bytes(ScratchUse.total((own, others))) > available
+        ):
             return False
         return (
             _shares(own.host_bytes, others.host_bytes, limits.host_bytes)
@@ -218,11 +222,11 @@ class ScratchBudget:
     def is_empty(self) -> bool:
         return not self._costs
 
-    def _in_flight(self) -> Demand:
+    def _in_flight(self) -> ScratchUse:
         limits = self.limits
         if self._total is None or self._total[0] is not limits:
             demands = [limits.demand(p, prefilled=h in self._prefilled) for h, p in self._costs.items()]
-            self._total = limits, Demand.total(demands)
+            self._total = limits, ScratchUse.total(demands)
         return self._total[1]
 
 
@@ -247,7 +251,7 @@ def _over_ceiling(prompt_tokens: int, ceiling_tokens: int) -> Refusal:
     )
 
 
-def _over_gpu(limits: ScratchLimits, demand: Demand, needed: int, available: int) -> Refusal:
+def _over_gpu(limits: ScratchLimits, demand: ScratchUse, needed: int, available: int) -> Refusal:
     if limits.activation_bytes_per_token:
         remedy = "turn chunked prefill on"
     elif demand.scored_tokens:

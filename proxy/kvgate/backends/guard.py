@@ -26,9 +26,9 @@ from kvgate_policies.admission.scratch import (
     OLDER_VLLM_LOGITS,
     SGLANG_LOGITS,
     VLLM_LOGITS,
-    Demand,
     Logits,
     ScratchLimits,
+    ScratchUse,
 )
 
 _FIRST_LOOK_S = 1.5
@@ -154,7 +154,7 @@ class ScratchGuard:
         """Tell the headroom what may be taking memory now."""
         if self._gpus:
             in_flight = self._health.flights.requests
-            demand = Demand.total([self.limits.demand(request.cost) for request in in_flight])
+            demand = ScratchUse.total([self.limits.demand(request.cost) for request in in_flight])
             self._headroom.spike(self.limits.gpu_bytes(demand), asyncio.get_running_loop().time())
 
     def suits(self, info: ServerInfo, engine: EngineSettings) -> bool:

@@ -18,7 +18,7 @@ from kvgate.coordinator.counters import Counters
 from kvgate.coordinator.engine_metrics import engine_metrics
 from kvgate.coordinator.messages import Notice, Send, Slice, Subscriber
 from kvgate.coordinator.ticket import Submitted, Ticket
-from kvgate.limits.tenants import Verdict
+from kvgate.limits.tenants import LimitCheck
 from kvgate.protocol.refusals import SHUTTING_DOWN
 from kvgate.telemetry.record import RequestRecord
 from kvgate.tokenize.cost_model import Model
@@ -42,11 +42,11 @@ class Desk:
 
     # A ticket
 
-    async def enter_request(self, ticket: int, tenant: Tenant) -> Verdict:
+    async def enter_request(self, ticket: int, tenant: Tenant) -> LimitCheck:
         limits, observing = self._coordinator.limits, self._coordinator.observing
         return await limits.enter_request(self._tickets[ticket], tenant, observing=observing)
 
-    async def enter_tokens(self, ticket: int, cost: Cost) -> Verdict:
+    async def enter_tokens(self, ticket: int, cost: Cost) -> LimitCheck:
         limits, observing = self._coordinator.limits, self._coordinator.observing
         return await limits.enter_tokens(self._tickets[ticket], cost, observing=observing)
 

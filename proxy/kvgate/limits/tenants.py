@@ -22,7 +22,7 @@ from kvgate_policies.queue.limits import Limiter, Limiters, Used
 from kvgate_policies.request import Tenant
 
 
-class Verdict(NamedTuple):
+class LimitCheck(NamedTuple):
     refusal: Refusal | None
     """When observing, the request has entered all the same."""
     headers: dict[str, str]
@@ -55,17 +55,17 @@ class TenantLimits:
     async def close(self) -> None:
         await self.configure(LimitSettings())
 
-    async def enter_request(self, ticket: Hashable, tenant: Tenant, *, observing: bool) -> Verdict:
+    async def enter_request(self, ticket: Hashable, tenant: Tenant, *, observing: bool) -> LimitCheck:
         """Under the limits on requests at once and in a minute."""
         limiter = self._limiters.of(tenant)
         self._tickets[ticket] = tenant.name
         enter = partial(limiter.enter_request, ticket, observing=observing)
         return await self._decide(ticket, {PLACES: 1, REQUESTS: 1}, enter, observing=observing)
 
-    async def enter_tokens(self, ticket: Hashable, cost: Cost, *, observing: bool) -> Verdict:
+    async def enter_tokens(self, ticket: Hashable, cost: Cost, *, observing: bool) -> LimitCheck:
         """Under the limit on tokens, once `enter_request` has let it in."""
         if ticket not in self._tickets:
-            return Verdict(None, {})
+            return LimitCheck(None, {})
         limiter = self._limiters[self._tickets[ticket]]
         charge = limiter.estimate(cost)
         enter = partial(limiter.enter_tokens, ticket, charge, observing=observing)
@@ -89,12 +89,12 @@ class TenantLimits:
         enter: Callable[[float], Refusal | None],
         *,
         observing: bool,
-    ) -> Verdict:
+    ) -> LimitCheck:
         tenant = self._tickets[ticket]
 
-        def decide(now_s: float) -> Verdict:
+        def decide(now_s: float) -> LimitCheck:
             refusal = enter(now_s) if ticket in self._tickets else None  # It may have left meanwhile.
-            return Verdict(refusal, {} if observing else _headers(self._limiters[tenant], now_s))
+            return LimitCheck(refusal, {} if observing else _headers(self._limiters[tenant], now_s))
 
         if self._sharing is None:
             return decide(monotonic())

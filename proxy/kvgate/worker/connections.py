@@ -17,7 +17,7 @@ from kvgate.transport.upstream import Upstream
 from kvgate.worker.context import RequestContext
 from kvgate.worker.counting import count_on_any
 from kvgate.worker.errors import bad_gateway
-from kvgate.worker.fleet import Backend, Fleet
+from kvgate.worker.fleet import WorkerBackend, WorkerFleet
 
 _FETCH_TIMEOUT_S = 60.0
 _MAX_FETCH_BYTES = 64 << 20
@@ -29,7 +29,7 @@ class _Target(NamedTuple):
 
 
 class Connections:
-    def __init__(self, desk: Desk, fleet: Fleet, timeouts: Timeouts) -> None:
+    def __init__(self, desk: Desk, fleet: WorkerFleet, timeouts: Timeouts) -> None:
         self.timeouts = timeouts
         self._desk = desk
         self._fleet = fleet
@@ -49,7 +49,7 @@ class Connections:
     async def send(
         self,
         context: RequestContext,
-        backend: Backend,
+        backend: WorkerBackend,
         rank: int | None,
         method: str,
         target: str,
@@ -69,7 +69,7 @@ class Connections:
     async def send_to_any(
         self,
         context: RequestContext,
-        backends: Sequence[Backend],
+        backends: Sequence[WorkerBackend],
         method: str,
         target: str,
         body: bytes = b"",
@@ -90,7 +90,7 @@ class Connections:
                 backend.open_requests -= 1
         raise no_backend()
 
-    async def fetch(self, context: RequestContext, backend: Backend, target: str) -> tuple[int, bytes]:
+    async def fetch(self, context: RequestContext, backend: WorkerBackend, target: str) -> tuple[int, bytes]:
         """The status and body of a GET, for the gate's own use."""
         try:
             async with asyncio.timeout(_FETCH_TIMEOUT_S):
@@ -119,7 +119,7 @@ class Connections:
         for upstream in self._upstreams:
             upstream.close()
 
-    def _upstream(self, backend: Backend, rank: int | None) -> Upstream:
+    def _upstream(self, backend: WorkerBackend, rank: int | None) -> Upstream:
         """A reload reads the CA file again, and what follows is verified by that."""
         target = _Target(backend.name, rank)
         tls, upstream = self._current.get(target, (None, None))
@@ -129,7 +129,7 @@ class Connections:
         return upstream
 
 
-def _best_first(backends: Sequence[Backend]) -> list[Backend]:
+def _best_first(backends: Sequence[WorkerBackend]) -> list[WorkerBackend]:
     return sorted(
         backends, key=lambda backend: (not backend.up, backend.view.is_silent, backend.open_requests)
     )

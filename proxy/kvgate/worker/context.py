@@ -22,7 +22,7 @@ from kvgate.tokenize.cost_model import Model
 from kvgate.transport.headers import for_engine
 from kvgate.transport.progress import Progress
 from kvgate.transport.relay import Relay
-from kvgate.worker.fleet import Backend
+from kvgate.worker.fleet import WorkerBackend
 from kvgate.worker.keys import Account
 from kvgate.worker.parts import MergedRelay
 from kvgate_policies.cost import Cost, Prompt
@@ -143,10 +143,10 @@ class RequestContext:
         if self.parsed.priority:
             self.body = with_fields(self.body, {"priority": 0})
 
-    def authorization_for(self, backend: Backend) -> str | None:
+    def authorization_for(self, backend: WorkerBackend) -> str | None:
         return backend.view.settings.authorization if self.key_is_ours else self.authorization
 
-    def headers_for(self, backend: Backend, rank: int | None = None) -> CIMultiDict[str]:
+    def headers_for(self, backend: WorkerBackend, rank: int | None = None) -> CIMultiDict[str]:
         """The client's headers, steered to one of the backend's engines if `rank` is given."""
         headers = for_engine(self.http.headers)
         if self.record.span is not None:

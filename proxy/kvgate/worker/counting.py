@@ -9,7 +9,7 @@ from kvgate.backends.control import BackendError
 from kvgate.protocol.refusals import no_backend
 from kvgate.worker.context import RequestContext
 from kvgate.worker.deadline import time_left_s
-from kvgate.worker.fleet import Backend
+from kvgate.worker.fleet import WorkerBackend
 
 HEDGE_AFTER_S = 1.0
 _SLOWEST_BYTES_PER_S = 1e6
@@ -20,10 +20,10 @@ _CLIENT_TIMEOUT_SHARE = 0.5  # The rest is left to run the request at its upper 
 Answer = tuple[int, bytes]
 
 
-async def count_on_any(context: RequestContext, backends: Sequence[Backend], body: bytes) -> Answer:
+async def count_on_any(context: RequestContext, backends: Sequence[WorkerBackend], body: bytes) -> Answer:
     """Ask them in order, the next as soon as the last has failed or is late. The first answer wins."""
     untried = deque(backends[:_MOST_BACKENDS])
-    calls: dict[asyncio.Task[Answer | None], Backend] = {}
+    calls: dict[asyncio.Task[Answer | None], WorkerBackend] = {}
     hedge_s = HEDGE_AFTER_S + len(body) / _SLOWEST_BYTES_PER_S
     try:
         async with asyncio.timeout(time_left_s(context, _CLIENT_TIMEOUT_SHARE)):
@@ -44,7 +44,7 @@ async def count_on_any(context: RequestContext, backends: Sequence[Backend], bod
     raise no_backend()
 
 
-async def _ask(context: RequestContext, backend: Backend, body: bytes) -> Answer | None:
+async def _ask(context: RequestContext, backend: WorkerBackend, body: bytes) -> Answer | None:
     try:
         status, reply = await backend.tokenize(body, context.authorization_for(backend))
     except BackendError:
@@ -52,7 +52,7 @@ async def _ask(context: RequestContext, backend: Backend, body: bytes) -> Answer
     return (status, reply) if status < 500 else None
 
 
-def _report_overtaken(calls: dict[asyncio.Task[Answer | None], Backend], winner: object) -> None:
+def _report_overtaken(calls: dict[asyncio.Task[Answer | None], WorkerBackend], winner: object) -> None:
     for call, backend in calls.items():
         if call is winner:
             return

@@ -20,7 +20,7 @@ from kvgate.routes.usage import says_queue_is_full
 from kvgate.transport.errors import UpstreamError
 from kvgate.worker.connections import Connections
 from kvgate.worker.context import RequestContext
-from kvgate.worker.fleet import Backend, Fleet
+from kvgate.worker.fleet import WorkerBackend, WorkerFleet
 from kvgate_policies.request import Outcome
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class _Kind:
 
 
 class DryRuns:
-    def __init__(self, fleet: Fleet, connections: Connections) -> None:
+    def __init__(self, fleet: WorkerFleet, connections: Connections) -> None:
         self._fleet = fleet
         self._connections = connections
         self._kinds: LRUCache[Hashable, _Kind] = LRUCache(_MAX_KINDS)
@@ -53,7 +53,7 @@ class DryRuns:
 
     async def objector(
         self, context: RequestContext, body: bytes, *, trusts_its_kind: bool
-    ) -> Backend | None:
+    ) -> WorkerBackend | None:
         """The backend that would reject this body, if there is a sign of one. A request is tried once."""
         # One that is misjudged passes every check, so none that could crash an engine is judged.
         if context.parsed.options_digest is None or context.parsed.prompt_logprobs is not None:
@@ -71,7 +71,7 @@ class DryRuns:
             kind.is_valid = bool(is_valid)
         return judge[0] if is_valid is False else None
 
-    async def confirm(self, backend: Backend, relaying: Awaitable[Outcome]) -> None:
+    async def confirm(self, backend: WorkerBackend, relaying: Awaitable[Outcome]) -> None:
         """Follow the request itself, sent past the queue so that the client gets the engine's own words."""
         why = "it rejected a copy of a request, and not the request"
         # An error comes soon. Without this, misjudged requests would pass the queue until one had ended.
@@ -82,7 +82,7 @@ class DryRuns:
         finally:
             doubt.cancel()
 
-    def _judge(self, context: RequestContext) -> tuple[Backend, DryRun] | None:
+    def _judge(self, context: RequestContext) -> tuple[WorkerBackend, DryRun] | None:
         """Of those that might get the request, the one with the longest context."""
         for backend in self._fleet.serving(context.model.name):
             adapter, info = backend.adapter, backend.facts
@@ -97,7 +97,7 @@ class DryRuns:
         return None
 
     async def _try(
-        self, context: RequestContext, body: bytes, backend: Backend, dry_run: DryRun
+        self, context: RequestContext, body: bytes, backend: WorkerBackend, dry_run: DryRun
     ) -> bool | None:
         """Whether the added fault was the first that the engine found. None if that cannot be told."""
         body = with_fields(body, _PLAIN_REPLY | dict(dry_run.fields))
@@ -115,7 +115,7 @@ class DryRuns:
             return None
         return b"%d" % DRY_RUN_MARK in error
 
-    def _rest(self, backend: Backend, why: str) -> None:
+    def _rest(self, backend: WorkerBackend, why: str) -> None:
         logger.debug("%s gets no dry runs for %g s: %s", backend.name, _REST_S, why)
         self._resting[backend.name] = None
 

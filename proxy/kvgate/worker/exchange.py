@@ -20,7 +20,7 @@ from kvgate.transport.relay import Edit, Relay
 from kvgate.transport.reply import Reply
 from kvgate.worker.connections import Connections
 from kvgate.worker.context import RequestContext
-from kvgate.worker.fleet import Backend
+from kvgate.worker.fleet import WorkerBackend
 from kvgate.worker.parts import PartRelay
 from kvgate.worker.stored import StoredResponses
 from kvgate.worker.submission import Submission, Submissions
@@ -51,7 +51,7 @@ class Exchanges:
         self,
         context: RequestContext,
         submission: Submission,
-        backend: Backend,
+        backend: WorkerBackend,
         rank: int | None,
         relay: Relay | PartRelay,
         *,
@@ -102,7 +102,7 @@ class Exchanges:
             added["request_id"] = told_id
         return with_fields(submission.body, added) if added else submission.body
 
-    def _usage_hider(self, context: RequestContext, backend: Backend) -> UsageHider | None:
+    def _usage_hider(self, context: RequestContext, backend: WorkerBackend) -> UsageHider | None:
         """For a stream that would have no usage, from an engine that is known to give it if asked."""
         if (
             not context.parsed.omits_usage
@@ -115,7 +115,12 @@ class Exchanges:
         return UsageHider(self._fingerprints.setdefault(life, Fingerprint()) if moves_fingerprint else None)
 
     def _settle(
-        self, context: RequestContext, submission: Submission, backend: Backend, reply: Reply, tail: bytes
+        self,
+        context: RequestContext,
+        submission: Submission,
+        backend: WorkerBackend,
+        reply: Reply,
+        tail: bytes,
     ) -> None:
         """Read the outcome and the usage from the end of a reply."""
         status = reply.status
@@ -139,7 +144,7 @@ class Exchanges:
                 self._estimator.learn(context.parsed, context.model, counts.usage)
 
     def _note_stored_response(
-        self, context: RequestContext, submission: Submission, backend: Backend
+        self, context: RequestContext, submission: Submission, backend: WorkerBackend
     ) -> None:
         """Remember where it is. A background one keeps its blocks for as long as the engine works on it."""
         if (response_id := context.route.read_stored_id(context.relay.opening)) is None:
@@ -152,7 +157,7 @@ class Exchanges:
             context.outlived_by = following
 
     async def _follow(
-        self, context: RequestContext, submission: Submission, response_id: str, backend: Backend
+        self, context: RequestContext, submission: Submission, response_id: str, backend: WorkerBackend
     ) -> None:
         submission.outcome = Outcome.FAILED
         if (usage := await self._stored.wait_for_end(context, response_id, backend)) is not None:
@@ -176,7 +181,7 @@ def keep_until_done(task: asyncio.Task[None], tasks: set[asyncio.Task[None]]) ->
     task.add_done_callback(tasks.discard)
 
 
-def report_error(backend: Backend, status: int | None, error: bytes = b"") -> Outcome:
+def report_error(backend: WorkerBackend, status: int | None, error: bytes = b"") -> Outcome:
     """The outcome of an error status or a broken exchange. The fleet is told if the backend is at fault."""
     if status is None:
         backend.report(Fault.BROKEN)

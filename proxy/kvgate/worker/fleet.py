@@ -17,7 +17,7 @@ from kvgate.tokenize.cost_model import Model
 from kvgate_policies.request import Priority
 
 
-class Backend:
+class WorkerBackend:
     view: BackendView
     adapter: Adapter | None
 
@@ -69,7 +69,7 @@ class Backend:
         self._desk.note_keep_alive(self.name, silence_s)
 
 
-class Fleet(Roster[Backend]):
+class WorkerFleet(Roster[WorkerBackend]):
     def __init__(self, desk: Desk, session: aiohttp.ClientSession) -> None:
         super().__init__()
         self.models: Mapping[str, Model] = {}
@@ -85,7 +85,7 @@ class Fleet(Roster[Backend]):
         known, self.backends = self.backends, {}
         for view in fleet.backends:
             name = view.settings.base_url
-            backend = self.backends[name] = known.get(name) or Backend(name, self._desk, self._session)
+            backend = self.backends[name] = known.get(name) or WorkerBackend(name, self._desk, self._session)
             backend.follow(view)
         self.models, self.has_quarantine = fleet.models, fleet.has_quarantine
         self.is_uniform = len({view.facts and view.facts.models for view in fleet.backends}) <= 1
@@ -96,7 +96,7 @@ class Fleet(Roster[Backend]):
         listed = self.models.get(name) if name else next(iter(self.models.values()), None)
         return listed or await self._desk.find_model(name)
 
-    def awaiting_key(self, model: str | None) -> list[Backend]:
+    def awaiting_key(self, model: str | None) -> list[WorkerBackend]:
         """Those that wait for a client's key, and that a request for this model might go to."""
         awaiting = [backend for backend in self.backends.values() if backend.view.awaits_key]
         if not (awaiting and model and (serving := self.serving(model))):

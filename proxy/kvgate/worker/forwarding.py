@@ -19,7 +19,7 @@ from kvgate.transport.relay import Relay
 from kvgate.worker.connections import Connections
 from kvgate.worker.context import RequestContext
 from kvgate.worker.exchange import Exchanges, keep_until_done
-from kvgate.worker.fleet import Backend, Fleet
+from kvgate.worker.fleet import WorkerBackend, WorkerFleet
 from kvgate.worker.keep_alive import KeepAlive
 from kvgate.worker.parts import MergedRelay, PartRelay, two_at_a_time
 from kvgate.worker.stored import StoredResponses
@@ -37,7 +37,7 @@ class Forwarder:
     def __init__(
         self,
         submissions: Submissions,
-        fleet: Fleet,
+        fleet: WorkerFleet,
         connections: Connections,
         estimator: Estimator,
         stored: StoredResponses,
@@ -175,7 +175,11 @@ class Forwarder:
             raise
 
     async def _relay_rejection(
-        self, context: RequestContext, submission: Submission, backend: Backend, relay: Relay | PartRelay
+        self,
+        context: RequestContext,
+        submission: Submission,
+        backend: WorkerBackend,
+        relay: Relay | PartRelay,
     ) -> None:
         relaying = self.exchanges.run(context, submission, backend, None, relay)
         try:

@@ -12,7 +12,7 @@ from time import monotonic
 from aiohttp import web
 
 from kvgate.coordinator.desk import Desk
-from kvgate.limits.tenants import Verdict
+from kvgate.limits.tenants import LimitCheck
 from kvgate.protocol.dialect import Dialect
 from kvgate.protocol.errors import EngineError, GateError
 from kvgate.protocol.refusals import unknown_model
@@ -27,7 +27,7 @@ from kvgate.worker.connections import Connections
 from kvgate.worker.context import RequestContext
 from kvgate.worker.deadline import in_time
 from kvgate.worker.errors import as_gate_error, error_response
-from kvgate.worker.fleet import Fleet
+from kvgate.worker.fleet import WorkerFleet
 from kvgate.worker.forwarding import Forwarder
 from kvgate.worker.keys import Accounts, BackendKeys
 from kvgate.worker.origins import Origins
@@ -46,7 +46,7 @@ class Handler:
         desk: Desk,
         accounts: Accounts,
         intake: Intake,
-        fleet: Fleet,
+        fleet: WorkerFleet,
         estimator: Estimator,
         stored: StoredResponses,
         origins: Origins,
@@ -188,7 +188,7 @@ class Handler:
         if context.account.tenant.limits.tokens_per_minute is not None:
             self._obey(context, await self._desk.enter_tokens(context.ticket, cost))
 
-    def _obey(self, context: RequestContext, verdict: Verdict) -> None:
+    def _obey(self, context: RequestContext, verdict: LimitCheck) -> None:
         context.limit_headers = verdict.headers
         if verdict.refusal is not None:
             if not self.observing:

@@ -21,7 +21,7 @@ from kvgate.protocol.errors import GateError
 from kvgate.protocol.refusals import no_backend
 from kvgate.protocol.text import escaped
 from kvgate.telemetry.record import public_id
-from kvgate.worker.fleet import Backend
+from kvgate.worker.fleet import WorkerBackend
 from kvgate_policies.request import Priority, Tenant
 
 _PRIORITIES = {priority.name.lower(): priority for priority in Priority}
@@ -92,7 +92,7 @@ class BackendKeys:
         self._rejected: TTLCache[tuple[str, bytes], None] = TTLCache(_MAX_VERDICTS, _DISTRUST_S)
         self._checks = asyncio.Semaphore(_MAX_CHECKS_AT_ONCE)
 
-    async def require(self, authorization: str | None, backends: Collection[Backend]) -> None:
+    async def require(self, authorization: str | None, backends: Collection[WorkerBackend]) -> None:
         """Return only if one of the backends takes the key, or wants none."""
         for backend in backends:
             if backend.view.wants_key is False:
@@ -112,7 +112,9 @@ class BackendKeys:
             raise _unauthorized("as `Authorization: Bearer KEY`")
         raise no_backend()
 
-    async def accepting(self, authorization: str | None, backends: Collection[Backend]) -> list[Backend]:
+    async def accepting(
+        self, authorization: str | None, backends: Collection[WorkerBackend]
+    ) -> list[WorkerBackend]:
         """Each of the backends that takes the key, or wants none. One that is down is not waited for."""
         key, accepting = _digest(authorization or "", self._secret), []
         for backend in backends:
@@ -122,7 +124,7 @@ class BackendKeys:
                 accepting += [backend] if await self._verdict(backend, key, authorization) else []
         return accepting
 
-    async def _verdict(self, backend: Backend, key: bytes, authorization: str | None) -> bool | None:
+    async def _verdict(self, backend: WorkerBackend, key: bytes, authorization: str | None) -> bool | None:
         """None if the backend cannot be asked."""
         async with self._checks:
             if self._is_trusted(backend, key):
@@ -140,7 +142,7 @@ class BackendKeys:
             self._rejected[backend.name, key] = None
         return accepted
 
-    def _is_trusted(self, backend: Backend, key: bytes) -> bool:
+    def _is_trusted(self, backend: WorkerBackend, key: bytes) -> bool:
         accepted_s = self._accepted_s.get((backend.name, key))
         return accepted_s is not None and monotonic() - accepted_s < _TRUST_S
 

@@ -15,7 +15,7 @@ from kvgate.routes.table import MODEL, MODELS, Handling, model_id, stored_respon
 from kvgate.tokenize.estimator import Estimator
 from kvgate.worker.connections import Connections
 from kvgate.worker.context import RequestContext
-from kvgate.worker.fleet import Backend, Fleet
+from kvgate.worker.fleet import WorkerBackend, WorkerFleet
 from kvgate.worker.keys import BackendKeys
 from kvgate.worker.origins import Origins
 from kvgate.worker.stored import StoredResponses
@@ -26,7 +26,7 @@ class Passthrough:
     def __init__(
         self,
         desk: Desk,
-        fleet: Fleet,
+        fleet: WorkerFleet,
         connections: Connections,
         estimator: Estimator,
         stored: StoredResponses,
@@ -53,7 +53,7 @@ class Passthrough:
                 return self._json(context, card)
         raise unknown_model(name)
 
-    async def _cards(self, context: RequestContext, backends: Sequence[Backend]) -> list[Card]:
+    async def _cards(self, context: RequestContext, backends: Sequence[WorkerBackend]) -> list[Card]:
         """The models of those that are open to the client."""
         backends = await self._open_to(context, backends)
         await self._desk.refresh_models()
@@ -92,13 +92,15 @@ class Passthrough:
         context.record.outcome = Outcome.COMPLETED if reply.status < 400 else Outcome.FAILED
         return await context.relay.finish()
 
-    async def _open_to(self, context: RequestContext, backends: Sequence[Backend]) -> Sequence[Backend]:
+    async def _open_to(
+        self, context: RequestContext, backends: Sequence[WorkerBackend]
+    ) -> Sequence[WorkerBackend]:
         if context.key_is_ours or context.http.method == "OPTIONS":
             return backends
         await self._keys.require(context.authorization, backends)
         return await self._keys.accepting(context.authorization, backends)
 
-    async def _backends_for(self, context: RequestContext) -> Sequence[Backend]:
+    async def _backends_for(self, context: RequestContext) -> Sequence[WorkerBackend]:
         everyone = self._fleet.configured
         if context.route.handling is Handling.STORED:
             response_id = stored_response_id(context.http.rel_url.raw_path)

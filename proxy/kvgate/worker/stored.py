@@ -15,7 +15,7 @@ from kvgate.routes.usage import find_counts
 from kvgate.tokenize.estimator import Estimator
 from kvgate.worker.connections import Connections
 from kvgate.worker.context import RequestContext
-from kvgate.worker.fleet import Backend
+from kvgate.worker.fleet import WorkerBackend
 from kvgate_policies.request import Usage
 
 _MAX_ID_CHARS = 1024
@@ -32,13 +32,13 @@ class StoredResponses:
         self._connections = connections
         self._estimator = estimator
 
-    def remember(self, response_id: str, backend: Backend, usage: Usage | None = None) -> None:
+    def remember(self, response_id: str, backend: WorkerBackend, usage: Usage | None = None) -> None:
         tokens = usage.prompt_tokens + usage.answer_tokens if usage else None
         self._desk.remember_response(response_id, backend.name, tokens)
 
     async def locate(
-        self, context: RequestContext, response_id: str, backends: Sequence[Backend]
-    ) -> Backend | None:
+        self, context: RequestContext, response_id: str, backends: Sequence[WorkerBackend]
+    ) -> WorkerBackend | None:
         """Which of the backends has it. They are asked if it is old, or was made through another gate."""
         name, tokens = await self._desk.recall_response(response_id[:_MAX_ID_CHARS])
         if tokens is not None:
@@ -56,7 +56,9 @@ class StoredResponses:
                     return backend
         return None
 
-    async def wait_for_end(self, context: RequestContext, response_id: str, backend: Backend) -> Usage | None:
+    async def wait_for_end(
+        self, context: RequestContext, response_id: str, backend: WorkerBackend
+    ) -> Usage | None:
         """The usage of a background response once the engine has finished it, or None if it failed."""
         heard_s = monotonic()
         while monotonic() - heard_s < self._connections.timeouts.silence_s:

@@ -14,7 +14,7 @@ from kvgate.coordinator.desk import Desk
 from kvgate.coordinator.messages import Notice, Send, Slice
 from kvgate.transport.progress import Progress
 from kvgate.worker.context import RequestContext
-from kvgate.worker.fleet import Backend
+from kvgate.worker.fleet import WorkerBackend
 from kvgate_policies.decisions import Refusal
 from kvgate_policies.endpoint.info import EndpointId
 from kvgate_policies.request import Outcome, Request, Usage
@@ -23,7 +23,7 @@ from kvgate_policies.request import Outcome, Request, Usage
 class Objection(NamedTuple):
     """A dry run has shown that this backend would reject the request."""
 
-    backend: Backend
+    backend: WorkerBackend
 
 
 Step = Send | Slice | Refusal | Objection

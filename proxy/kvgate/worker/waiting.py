@@ -14,14 +14,16 @@ from kvgate.worker.context import RequestContext
 from kvgate.worker.deadline import within_lease
 from kvgate.worker.dry_run import DryRuns
 from kvgate.worker.exchange import report_error
-from kvgate.worker.fleet import Fleet
+from kvgate.worker.fleet import WorkerFleet
 from kvgate.worker.submission import Objection, Step, Submission
 from kvgate_policies.decisions import Refusal
 from kvgate_policies.request import Outcome
 
 
 class WaitingRoom:
-    def __init__(self, desk: Desk, fleet: Fleet, connections: Connections, estimator: Estimator) -> None:
+    def __init__(
+        self, desk: Desk, fleet: WorkerFleet, connections: Connections, estimator: Estimator
+    ) -> None:
         self.observing = False
         """Under the `observe` policy, no request is held up by a dry run."""
         self.dry_runs = DryRuns(fleet, connections)

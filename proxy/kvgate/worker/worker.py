@@ -18,7 +18,7 @@ from kvgate.tokenize.estimator import Estimator
 from kvgate.worker.body import Intake
 from kvgate.worker.connections import Connections
 from kvgate.worker.errors import error_response
-from kvgate.worker.fleet import Fleet
+from kvgate.worker.fleet import WorkerFleet
 from kvgate.worker.forwarding import Forwarder
 from kvgate.worker.handler import Handler
 from kvgate.worker.keys import Accounts
@@ -44,7 +44,7 @@ class Worker:
         self._desk = desk
         self._draining = False
         self._session = new_session()
-        self._fleet = Fleet(desk, self._session)
+        self._fleet = WorkerFleet(desk, self._session)
         self._estimator = Estimator(config.pricing)
         self._submissions = Submissions(desk, counters)
         self._origins = Origins(desk)
